@@ -1,0 +1,223 @@
+"""What programs call: `load`, the `Model` that it returns, and `export`."""
+
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from pathlib import Path
+from typing import Any, Self, overload
+
+import numpy as np
+
+from .backends.cpu.cores import usable_cores
+from .convert import Conversion
+from .engine import Engine, Request
+from .errors import Error
+from .formats import Checkpoint, open_checkpoint
+from .formats.locate import PathLike
+from .progress import Progress, no_progress
+from .sampler import Sampler
+from .tokenizer import TextStream
+from .tokenizer.base import checked_ids
+
+Prompt = str | Sequence[int]
+
+SMALL_MODEL_BYTES = 2 << 20  # below this, handing work to another core takes longer than the work
+MOST_THREADS = 1024
+MOST_CHARACTERS_PER_TOKEN = 256  # above any real vocabulary's longest piece
+
+
+@dataclass(frozen=True)
+class Completion:
+    """The new part of a text."""
+
+    text: str
+    tokens: list[int]
+    finish_reason: str  # "stop" or "length"
+
+
+class Stream(Iterator[str]):
+    """Text as it is generated. Closing or dropping the stream cancels the rest."""
+
+    def __init__(self, engine: Engine, request: Request) -> None:
+        self._request, self._prompt_length = request, len(request.tokens)
+        self._pieces = self._generate(engine, request)
+
+    @staticmethod
+    def _generate(engine: Engine, request: Request) -> Generator[str, None, None]:
+        with engine.serving([request]) as (pieces,):
+            yield from pieces
+
+    def __next__(self) -> str:
+        return next(self._pieces)
+
+    def close(self) -> None:
+        self._pieces.close()
+
+    @property
+    def tokens(self) -> list[int]:
+        return self._request.tokens[self._prompt_length :]
+
+    @property
+    def finish_reason(self) -> str | None:
+        return self._request.finish_reason
+
+
+def load(
+    source: PathLike,
+    tokenizer: PathLike | None = None,
+    threads: int | None = None,
+    context: int | None = None,
+    quantize: str | None = None,
+    *,
+    progress: Progress = no_progress,
+) -> "Model":
+    """Open a llamapy or llama2.c `.bin`, a Hugging Face folder, or a hub id."""
+    if quantize not in (None, "q8_0", "q4_0"):
+        raise Error(f"quantize is {quantize!r}, but must be 'q8_0' or 'q4_0'")
+    return Model(open_checkpoint(source, tokenizer, progress), threads, context, quantize, progress)
+
+
+def export(
+    source: PathLike,
+    output: PathLike,
+    dtype: str | None = None,
+    *,
+    tokenizer: PathLike | None = None,
+    force: bool = False,
+    progress: Progress = no_progress,
+) -> None:
+    """Write anything that `load` opens as one `.bin`, with its matrices in `dtype` or as stored."""
+    if Path(output).suffix == ".gguf":
+        raise Error(f"{output}: llamapy does not write GGUF; choose a name that ends in .bin")
+    Conversion(open_checkpoint(source, tokenizer, progress), dtype, progress).export(
+        Path(output).expanduser(), force
+    )
+
+
+def choose_threads(threads: int | None, weight_bytes: int) -> int:
+    if threads is None:
+        return 1 if weight_bytes < SMALL_MODEL_BYTES else usable_cores()
+    return _whole_number("threads", threads, 1, MOST_THREADS)
+
+
+def choose_context(context: int | None, trained: int) -> int:
+    return trained if context is None else _whole_number("context", context, 1, trained)
+
+
+class Model:
+    """A loaded model. Threads may share it, and their requests then run in one batch."""
+
+    def __init__(
+        self,
+        source: Checkpoint,
+        threads: int | None,
+        context: int | None,
+        quantize: str | None,
+        progress: Progress,
+    ) -> None:
+        conversion = Conversion(source, quantize, progress)
+        self.config, self.tokenizer = source.config, source.tokenizer
+        self.context = choose_context(context, self.config.seq_len)
+        self.threads = choose_threads(threads, sum(map(conversion.nbytes, source.tensors)))
+        self.weights = conversion.weights()
+        self._stop_ids = frozenset(source.stop_ids)
+        self._engine: Engine | None = Engine(
+            self.config, self.weights, self.tokenizer.vocab_size, self.threads
+        )
+
+    @overload
+    def generate(self, prompt: Prompt, *arguments: Any, **options: Any) -> Completion: ...
+    @overload
+    def generate(self, prompt: list[Prompt], *arguments: Any, **options: Any) -> list[Completion]: ...
+    def generate(self, prompt: Any, *arguments: Any, **options: Any) -> Any:
+        """Continue a prompt, or a list of prompts as one batch. The options are those of `stream`."""
+        many = isinstance(prompt, list | tuple) and not (prompt and isinstance(prompt[0], Integral))
+        requests = [self._request(one, *arguments, **options) for one in (prompt if many else [prompt])]
+        lengths = [len(request.tokens) for request in requests]
+        with self._open_engine().serving(requests) as streams:
+            texts = ["".join(stream) for stream in streams]
+        done = [
+            Completion(text, request.tokens[length:], str(request.finish_reason))
+            for text, request, length in zip(texts, requests, lengths, strict=True)
+        ]
+        return done if many else done[0]
+
+    def stream(self, prompt: Prompt, *arguments: Any, **options: Any) -> Stream:
+        """The continuation, in strings that join to `generate`'s text."""
+        return Stream(self._open_engine(), self._request(prompt, *arguments, **options))
+
+    def logits(self, token_ids: Sequence[int]) -> np.ndarray:
+        """float32, (len(token_ids), vocab_size): row i scores the token that follows the first i + 1."""
+        return self._open_engine().logits(self._fitting(checked_ids(token_ids, self.config.vocab_size)))
+
+    def prompt_tokens(self, prompt: Prompt) -> list[int]:
+        """The ids that generation starts from. Text gets BOS if the model expects it; ids are used as given."""
+        if not isinstance(prompt, str):
+            tokens = checked_ids(prompt, self.config.vocab_size)
+        elif len(prompt) > self.context * MOST_CHARACTERS_PER_TOKEN:
+            raise Error(
+                f"the prompt has {len(prompt):,} characters, far beyond a context of {self.context} tokens"
+            )
+        else:
+            tokens = self.tokenizer.encode(prompt, bos=self.tokenizer.adds_bos or not prompt)
+        if not tokens:
+            raise Error("the prompt has no tokens, and no BOS to start from; give a prompt")
+        return self._fitting(tokens)
+
+    def close(self) -> None:
+        if self._engine:
+            self._engine.close()
+            self._engine = None
+            del self.weights
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _request(
+        self,
+        prompt: Prompt,
+        max_tokens: int | None = 256,
+        temperature: float = 1.0,
+        top_p: float = 0.9,
+        seed: int | None = None,
+        stop: str | Sequence[str] = (),
+        ignore_eos: bool = False,
+    ) -> Request:
+        stop = [stop] if isinstance(stop, str) else list(stop or ())
+        if not all(isinstance(string, str) and string for string in stop):
+            raise Error("each stop string must be a string, and not empty")
+        tokens = self.prompt_tokens(prompt)
+        # The last position's logits still give a token, which is never fed back.
+        limit = self.context + 1
+        if max_tokens is not None:
+            limit = min(limit, len(tokens) + _whole_number("max_tokens", max_tokens, 0))
+        stop_ids = frozenset() if ignore_eos else self._stop_ids
+        return Request(
+            tokens,
+            limit,
+            Sampler(temperature, top_p, seed),
+            stop_ids,
+            TextStream(self.tokenizer, tokens, stop),
+        )
+
+    def _fitting(self, tokens: list[int]) -> list[int]:
+        if len(tokens) > self.context:
+            raise Error(
+                f"the prompt has {len(tokens)} tokens, but the context holds {self.context}; shorten it"
+            )
+        return tokens
+
+    def _open_engine(self) -> Engine:
+        if not self._engine:
+            raise Error("the model is closed")
+        return self._engine
+
+
+def _whole_number(name: str, value: Any, least: int, most: int | None = None) -> int:
+    if not isinstance(value, Integral) or int(value) < least or (most is not None and int(value) > most):
+        allowed = f"from {least} up" if most is None else f"from {least} to {most}"
+        raise Error(f"{name} is {value!r}, but must be a whole number {allowed}")
+    return int(value)

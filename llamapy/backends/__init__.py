@@ -1,0 +1,1 @@
+"""Back ends run a recorded graph. They know nothing of LLaMA or of files."""

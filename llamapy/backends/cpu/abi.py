@@ -1,0 +1,123 @@
+"""What Python and the kernels agree on.
+
+A kernel's arguments travel as 64-bit words: an address, an integer or a float each, with the tuples
+below flattened. The annotations tell the compiler how to read them back.
+"""
+
+import struct
+from collections.abc import Iterable
+from typing import Annotated, Any, NamedTuple
+
+import numpy as np
+
+from ...quant import BLOCK
+
+# Pointers. As in C, `p + n` is n elements further, and `p[n]` is that element.
+Floats = Annotated[Any, "float32"]
+Halves = Annotated[Any, "uint16"]
+Bytes = Annotated[Any, "uint8"]
+Words = Annotated[Any, "int32"]
+Ints = Annotated[Any, "int64"]
+
+ACTIVATION_WORDS = 10  # 32 quantised activations: 8 words of int8, their scale, their zero-point term
+SPAN = 16  # most tokens of one sequence that attend in one job
+SEGMENT = 256  # positions under one partial softmax
+MOST_QUERIES = 8  # in a register tile of attention, on any CPU
+COUNTER_STRIDE = 16  # words between counters, so that no two share a cache line
+
+
+class Rows(NamedTuple):
+    """A (tokens, width) tensor. Each row is padded with zeros up to `stride`, a multiple of 32."""
+
+    data: Floats
+    width: int
+    stride: int
+
+
+class Tiles(NamedTuple):
+    """A weight matrix in tile order."""
+
+    data: Bytes
+    blocks: int  # in each tile
+
+
+class Step(NamedTuple):
+    """The batch."""
+
+    tokens: Ints  # (tokens,)
+    positions: Ints  # (tokens,)
+    wanted: Ints  # (wanted,): the rows that want logits
+    spans: Ints  # (spans, 3): a `Span` each
+    pieces: Ints  # (1,): in how many pieces a token's attention is computed
+
+
+class Span(NamedTuple):
+    """Rows `first` to `last` of the batch, which belong to one sequence."""
+
+    first: int
+    last: int
+    pages: Ints  # the addresses of that sequence's KV pages
+
+
+class Heads(NamedTuple):
+    """One layer's attention. Offsets into a page count elements."""
+
+    kv_heads: int
+    group: int  # query heads for each of those
+    size: int
+    padded_size: int
+    scale: float  # of the scores
+    offset: int  # of this layer
+    stride: int  # from a KV head to the next: keys (size, PAGE), then values (PAGE, padded_size)
+
+
+def attention_scratch(heads: Heads) -> int:
+    """Floats that a thread needs in `attend`."""
+    per_query = SEGMENT + 2 * heads.padded_size + BLOCK
+    return MOST_QUERIES * per_query + BLOCK + SPAN * heads.group * heads.padded_size
+
+
+class Job(NamedTuple):
+    """One thread's bite of an instruction: one part of rows `first` to `last`."""
+
+    first: int
+    last: int
+    part: int
+    scratch: Floats  # memory of the thread's own
+
+
+class Instruction(NamedTuple):
+    """One kernel over all its jobs. The counts that depend on the batch are behind pointers."""
+
+    kernel: int  # its address
+    arguments: Ints
+    rows: Ints
+    rows_per_job: int
+    parts: Ints
+    waits: int  # 1 if all earlier instructions must finish first
+
+
+class Team(NamedTuple):
+    threads: int
+    program: Ints  # (length, fields of Instruction)
+    length: int
+    scratch: Floats  # (threads, scratch_stride)
+    scratch_stride: int
+    give_way: int  # address of the system's call that lets another thread run
+    step: Ints  # counts up, and is odd while a step is open
+    helpers: Ints  # threads inside the step, besides the leader
+    done: Ints  # jobs finished in this step
+    next_job: Ints  # (threads, COUNTER_STRIDE): the first unclaimed job of each thread's share
+
+
+def words(arguments: Iterable[Any]) -> bytes:
+    """Pack arguments for a kernel. The caller keeps the arrays among them alive."""
+    packed = []
+    for argument in arguments:
+        if isinstance(argument, tuple):
+            packed.append(words(argument))
+        elif isinstance(argument, np.ndarray):
+            packed.append(struct.pack("q", argument.ctypes.data))
+        else:
+            packed.append(struct.pack("d" if isinstance(argument, float) else "q", argument))
+    return b"".join(packed)

@@ -1,0 +1,32 @@
+"""Replay a recorded graph on the CPU."""
+
+import numpy as np
+
+from ...graph import Graph, Tensor
+from ...kv_cache import Batch, KVCache
+from .abi import Heads, attention_scratch
+from .lowering import Program
+from .step import StepMemory
+from .team import ThreadTeam
+
+
+class CpuBackend:
+    def __init__(self, graph: Graph, result: Tensor, batch: Batch, kv_cache: KVCache, threads: int) -> None:
+        self._step = StepMemory(batch, kv_cache)
+        program = Program(graph.nodes, self._step)
+        heads = [x for call in program.calls for x in call.arguments if isinstance(x, Heads)]
+        self._team = ThreadTeam(program.calls, threads, max(map(attention_scratch, heads), default=0))
+        self._result = program.array(result)[:, : result.width]
+        self._rows = self._step.wanted_count if result.wanted_only else self._step.token_count
+
+    def run(self) -> np.ndarray:
+        """The result for what the batch now holds, valid until the next run.
+
+        The caller has checked the tokens, and reserved pages for their positions.
+        """
+        self._step.fill()
+        self._team.run()
+        return self._result[: self._rows[0]]
+
+    def close(self) -> None:
+        self._team.close()

@@ -1,0 +1,76 @@
+"""Compile one library of kernels to an object file: `python -m llamapy.backends.cpu.build NAME > FILE`.
+
+Every entry point gets the same C signature, `int64 f(int64 *arguments, first, last, part, scratch)`,
+where the last four are the `Job` of a kernel that takes one.
+"""
+
+import sys
+from collections.abc import Callable
+from itertools import count
+from typing import Any, get_type_hints
+
+import llvmlite.binding as llvm
+from llvmlite import ir
+from numba import types
+
+from .abi import Job
+from .kernels.language import ENTRY, I64, from_words, inline, numba_type
+from .kernels.libraries import entry_points
+from .target import current_target
+
+RAISED = "a_kernel_can_raise"
+C_LIBRARY = {"cosf", "sinf"}  # all that kernels may call, besides LLVM's intrinsics
+
+
+def build(functions: list[Callable[..., Any]]) -> bytes:
+    machine = current_target().machine()
+    module, *others = (_with_c_signature(function) for function in functions)
+    for other in others:
+        module.link_in(other)
+    names = {function.__name__ for function in functions}
+    for symbol in (*module.functions, *module.global_variables):
+        if not symbol.is_declaration and symbol.name not in names:
+            symbol.linkage = "internal"
+    passes = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=3))
+    passes.getModulePassManager().run(module, passes)
+
+    # The object is loaded without numba, so there is no run time to allocate with or to raise through.
+    called = {f.name for f in module.functions if f.is_declaration and not f.name.startswith("llvm.")}
+    if called - C_LIBRARY:
+        raise RuntimeError(f"kernels must neither raise nor allocate, but need {sorted(called - C_LIBRARY)}")
+    return machine.emit_object(module)
+
+
+def _with_c_signature(function: Callable[..., Any]) -> llvm.ModuleRef:
+    hints = get_type_hints(function, include_extras=True)
+    hints.pop("return")
+    parameters = tuple(numba_type(hint) for hint in hints.values())
+    dispatcher: Any = inline(function)
+    dispatcher.compile(parameters)
+    compiled = dispatcher.overloads[parameters]
+    context, result_type = compiled.target_context, compiled.signature.return_type
+
+    module = context.create_module(function.__name__)
+    entry = ir.Function(module, ENTRY, function.__name__)
+    builder = ir.IRBuilder(entry.append_basic_block())
+    pointer, *job = entry.args
+    packed = (builder.load(builder.gep(pointer, [I64(index)])) for index in count())
+    arguments = [
+        from_words(context, builder, parameter, iter(job) if hint is Job else packed)
+        for hint, parameter in zip(hints.values(), parameters, strict=True)
+    ]
+    callee = context.declare_function(module, compiled.fndesc)
+    status, result = context.call_conv.call_function(builder, callee, result_type, parameters, arguments)
+    with builder.if_then(status.is_error):  # optimised away, unless the kernel can raise
+        builder.call(ir.Function(module, ir.FunctionType(ir.VoidType(), []), RAISED), [])
+    builder.ret(
+        I64(0) if result_type is types.none else context.cast(builder, result, result_type, types.int64)
+    )
+
+    linked = llvm.parse_assembly(str(module))
+    linked.link_in(llvm.parse_assembly(compiled.library.get_llvm_str()))
+    return linked
+
+
+if __name__ == "__main__":
+    sys.stdout.buffer.write(build(entry_points(sys.argv[1])))

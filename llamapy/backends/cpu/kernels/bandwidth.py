@@ -1,0 +1,17 @@
+"""Reading memory and nothing else: the limit that decoding is measured against."""
+
+from ....quant import BLOCK
+from ..abi import Job, Rows
+from .language import as_bytes, prefetch, row
+from .matmul import PREFETCH_DISTANCE
+from .simd import load, store, zeros
+
+
+def read_rows(job: Job, x: Rows) -> None:
+    total = zeros(1, BLOCK)
+    for i in range(0, (job.last - job.first) * x.stride, BLOCK):
+        values = row(x, job.first) + i
+        for line in range(0, 4 * BLOCK, 64):
+            prefetch(as_bytes(values) + PREFETCH_DISTANCE + line)
+        total = total + load(values, BLOCK)
+    store(job.scratch, total)  # or the compiler would drop the loads

@@ -1,0 +1,36 @@
+"""Which entry points are compiled together. A model loads only the libraries that its formats need."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ....quant import FORMATS
+from . import bandwidth, operators, quantize, sampling, threads
+from .attention import attention_kernels
+from .matmul import matmul_kernels
+
+
+def entry_points(library: str) -> list[Callable[..., Any]]:
+    match library.split("-"):
+        case ["matmul", weight_format]:
+            return matmul_kernels(FORMATS[weight_format])
+        case ["attention", cache_dtype]:
+            return attention_kernels(cache_dtype)
+        case ["operators"]:
+            return [
+                operators.rmsnorm,
+                operators.add,
+                operators.swiglu,
+                operators.rotations,
+                operators.rope,
+                operators.keep_wanted,
+                quantize.quantize_activations,
+            ]
+        case ["threads"]:
+            return [threads.lead, threads.follow]
+        case ["sampling"]:
+            return [sampling.softmax, sampling.gather_candidates, sampling.draw, sampling.draw_from_nucleus]
+        case ["quantize"]:
+            return [quantize.quantize_q8_0, quantize.quantize_q4_0]
+        case ["bandwidth"]:
+            return [bandwidth.read_rows]
+    raise LookupError(f"there is no library named {library}")

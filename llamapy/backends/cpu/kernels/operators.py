@@ -1,0 +1,60 @@
+"""The operations that treat each token on its own. `graph.py` has their formulas."""
+
+import math
+
+from numba import float32
+
+from ....quant import BLOCK
+from ..abi import Floats, Job, Rows, Step
+from .language import row
+from .simd import exp, fma, load, sqrt, store, sum_lanes, zeros
+
+
+def rmsnorm(job: Job, out: Rows, x: Rows, weight: Floats, epsilon: float) -> None:
+    for token in range(job.first, job.last):
+        squares = zeros(1, BLOCK)
+        for i in range(0, x.stride, BLOCK):
+            values = load(row(x, token) + i, BLOCK)
+            squares = fma(values, values, squares)
+        scale = 1.0 / sqrt(sum_lanes(squares) / x.width + epsilon)
+        for i in range(0, x.stride, BLOCK):
+            store(row(out, token) + i, load(row(x, token) + i, BLOCK) * scale * load(weight + i, BLOCK))
+
+
+def add(job: Job, out: Rows, a: Rows, b: Rows) -> None:
+    for i in range(job.first * out.stride, job.last * out.stride, BLOCK):
+        store(out.data + i, load(a.data + i, BLOCK) + load(b.data + i, BLOCK))
+
+
+def swiglu(job: Job, out: Rows, gate: Rows, up: Rows) -> None:
+    for i in range(job.first * out.stride, job.last * out.stride, BLOCK):
+        g = load(gate.data + i, BLOCK)
+        store(out.data + i, g / (1.0 + exp(0.0 - g)) * load(up.data + i, BLOCK))
+
+
+def rotations(job: Job, out: Rows, frequencies: Floats, step: Step) -> None:
+    for token in range(job.first, job.last):
+        turns = row(out, token)
+        store(turns + (out.stride - BLOCK), zeros(1, BLOCK))  # the padding
+        for pair in range(out.width // 2):
+            angle = float32(step.positions[token]) * frequencies[pair]
+            turns[2 * pair], turns[2 * pair + 1] = math.cos(angle), math.sin(angle)
+
+
+def rope(job: Job, out: Rows, x: Rows, rotations: Rows) -> None:
+    head_size = rotations.width
+    for token in range(job.first, job.last):
+        turns = row(rotations, token)
+        store(row(out, token) + (out.stride - BLOCK), zeros(1, BLOCK))  # the padding
+        for head in range(x.width // head_size):
+            source, turned = row(x, token) + head * head_size, row(out, token) + head * head_size
+            for pair in range(head_size // 2):
+                a, b = source[2 * pair], source[2 * pair + 1]
+                cos, sin = turns[2 * pair], turns[2 * pair + 1]
+                turned[2 * pair], turned[2 * pair + 1] = a * cos - b * sin, a * sin + b * cos
+
+
+def keep_wanted(job: Job, out: Rows, x: Rows, step: Step) -> None:
+    for kept in range(job.first, job.last):
+        for i in range(0, x.stride, BLOCK):
+            store(row(out, kept) + i, load(row(x, step.wanted[kept]) + i, BLOCK))

@@ -1,0 +1,56 @@
+"""The sampler's loops over the vocabulary. As in run.c, sums are float32 and run from left to right."""
+
+from numba import float32
+
+from ....quant import BLOCK
+from ..abi import Floats, Ints
+from .language import as_words
+from .simd import exp, load, store
+
+
+def softmax(values: Floats, count: int, largest: float, temperature: float) -> None:
+    """Turn logits into probabilities, in place. The array is padded to a multiple of 32."""
+    for i in range(0, count, BLOCK):
+        store(values + i, exp(load(values + i, BLOCK) / temperature - largest / temperature))
+    total = float32(0)
+    for i in range(count):
+        total += values[i]
+    for i in range(0, count, BLOCK):
+        store(values + i, load(values + i, BLOCK) / total)
+
+
+def gather_candidates(candidates: Ints, probabilities: Floats, count: int, cutoff: float) -> int:
+    """List the tokens that reach the cutoff, as integers that sort by falling probability, then by id."""
+    found = 0
+    for token in range(count):
+        if probabilities[token] >= cutoff:
+            candidates[found] = (0x7FFFFFFF - as_words(probabilities)[token]) << 32 | token
+            found += 1
+    return found
+
+
+def draw(probabilities: Floats, count: int, coin: float) -> int:
+    """The first token that takes the running sum above the coin."""
+    total, last = float32(0), 0
+    for token in range(count):
+        total += probabilities[token]
+        if total > coin:
+            return token
+        if probabilities[token]:
+            last = token
+    return last
+
+
+def draw_from_nucleus(candidates: Ints, count: int, probabilities: Floats, top_p: float, coin: float) -> int:
+    """The same among the fewest of the sorted candidates that together exceed `top_p`."""
+    kept, nucleus = 0, float32(0)
+    while kept < count and nucleus <= top_p:
+        nucleus += probabilities[candidates[kept] & 0xFFFFFFFF]
+        kept += 1
+    total, token = float32(0), 0
+    for rank in range(kept):
+        token = candidates[rank] & 0xFFFFFFFF
+        total += probabilities[token]
+        if total > coin * nucleus:
+            break
+    return token

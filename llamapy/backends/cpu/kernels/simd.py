@@ -1,0 +1,347 @@
+"""`Vector`, a small (rows, lanes) array that lives in registers. The only file that names instructions.
+
+A vector holds float32 or int32, and its shape is a compile-time constant: `lanes` is 1 or a multiple of
+16. Arithmetic broadcasts as in NumPy, so (4, 1) * (1, 32) is the (4, 32) outer product from which every
+matrix product here is built. Each operation expands to one instruction for each register.
+"""
+
+import operator
+from collections.abc import Callable
+from itertools import product
+from typing import Any
+
+import llvmlite.binding as llvm
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import models, register_model
+
+from ..target import current_target
+from .language import I8, I16, I32, I64, Definition, call_llvm, define, inline, primitive
+
+Vector = Any  # in annotations
+
+_TARGET = current_target()
+_SET = _TARGET.instruction_set
+_ARM = llvm.get_process_triple().startswith(("aarch64", "arm64"))
+_HAS_FMA = _ARM or _TARGET.has("fma")
+_HAS_HALVES = _ARM or _TARGET.has("f16c")
+
+# Lanes in a register, and the shapes of the running sums that fill the registers without spilling.
+_WIDTH, TILE_LANES, FLOAT_TILE_ROWS, INTEGER_TILE_ROWS = {
+    "avx512-vnni": (16, 32, 8, 4),
+    "avx2": (8, 16, 4, 4),
+    "portable": (4, 16, 2, 2),
+}[_SET]
+DOT_TAKES_FULL_BYTES = _SET == "avx512-vnni"  # see `dot_unsigned`
+
+_FLOATS, _INTS = ir.VectorType(ir.FloatType(), _WIDTH), ir.VectorType(I32, _WIDTH)
+_SHORTS, _BYTES = ir.VectorType(I16, 2 * _WIDTH), ir.VectorType(I8, 4 * _WIDTH)
+
+
+class VectorType(types.Type):
+    """An array of registers, row by row. With one lane, a row is one register full of copies."""
+
+    def __init__(self, dtype: types.Type, rows: int, lanes: int) -> None:
+        self.dtype, self.rows, self.lanes = dtype, rows, lanes
+        self.register = _FLOATS if dtype == types.float32 else _INTS
+        self.columns = max(1, lanes // _WIDTH)
+        super().__init__(f"Vector({dtype}, {rows}, {lanes})")
+
+    def places(self) -> list[tuple[int, int]]:
+        return list(product(range(self.rows), range(self.columns)))
+
+    def get(self, builder: ir.IRBuilder, vector: ir.Value, row: int, column: int) -> ir.Value:
+        return builder.extract_value(vector, row % self.rows * self.columns + column % self.columns)
+
+
+@register_model(VectorType)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: VectorType) -> None:
+        super().__init__(manager, kind, ir.ArrayType(kind.register, kind.rows * kind.columns))
+
+
+def _shuffle(builder: ir.IRBuilder, value: ir.Value, lanes: list[int]) -> ir.Value:
+    return builder.shuffle_vector(value, value, ir.VectorType(I32, len(lanes))(lanes))
+
+
+def _splat(builder: ir.IRBuilder, scalar: ir.Value) -> ir.Value:
+    single = builder.insert_element(ir.VectorType(scalar.type, 1)(None), scalar, I32(0))
+    return _shuffle(builder, single, [0] * _WIDTH)
+
+
+def _all(kind: ir.VectorType, number: float) -> ir.Constant:
+    return kind([number] * kind.count)
+
+
+# Memory
+
+
+@primitive
+def zeros(rows: Any, lanes: Any) -> Definition:
+    kind = VectorType(types.float32, rows.literal_value, lanes.literal_value)
+    return kind, lambda context, *_: context.get_value_type(kind)(None)
+
+
+@primitive
+def load(pointer: Any, lanes: Any, rows: Any = None, stride: Any = None) -> Definition:
+    """`rows` runs (one by default) of `lanes` elements, `stride` elements apart. Halves become floats."""
+    dtype = types.int32 if pointer.dtype == types.int32 else types.float32
+    kind, halves = (
+        VectorType(dtype, rows.literal_value if rows else 1, lanes.literal_value),
+        pointer.dtype == types.uint16,
+    )
+
+    def emit(
+        context: Any, builder: ir.IRBuilder, pointer: Any, _: Any, __: Any = None, stride: Any = None
+    ) -> Any:
+        registers = []
+        for address in _addresses(builder, kind, pointer, stride):
+            value = builder.load(address, align=1)
+            value = _splat(builder, value) if kind.lanes == 1 else value
+            registers.append(_from_halves(builder, value) if halves else value)
+        return cgutils.pack_array(builder, registers)
+
+    return kind, emit
+
+
+@primitive
+def store(pointer: Any, vector: Any, stride: Any = None) -> Definition:
+    """The inverse of `load`. Floats are rounded to halves, and integers cut to bytes, if the pointer asks."""
+    element = pointer.dtype
+
+    def emit(context: Any, builder: ir.IRBuilder, pointer: Any, registers: Any, stride: Any = None) -> None:
+        for place, address in zip(vector.places(), _addresses(builder, vector, pointer, stride), strict=True):
+            value = vector.get(builder, registers, *place)
+            if element == types.uint16:
+                value = _to_halves(builder, value)
+            elif element == types.uint8:
+                value = builder.trunc(value, ir.VectorType(I8, _WIDTH))
+            builder.store(
+                builder.extract_element(value, I32(0)) if vector.lanes == 1 else value, address, align=1
+            )
+
+    return types.none, emit
+
+
+def _addresses(builder: ir.IRBuilder, kind: VectorType, pointer: ir.Value, stride: Any) -> list[ir.Value]:
+    unit = pointer.type if kind.lanes == 1 else ir.VectorType(pointer.type.pointee, _WIDTH).as_pointer()
+    starts = [builder.gep(pointer, [builder.mul(stride or I64(0), I64(row))]) for row in range(kind.rows)]
+    return [
+        builder.bitcast(builder.gep(starts[row], [I64(column * _WIDTH)]), unit)
+        for row, column in kind.places()
+    ]
+
+
+def _from_halves(b: ir.IRBuilder, halves: ir.Value) -> ir.Value:
+    if _HAS_HALVES:
+        return b.fpext(b.bitcast(halves, ir.VectorType(ir.HalfType(), _WIDTH)), _FLOATS)
+    bits = b.sext(halves, _INTS)
+    moved = b.shl(b.and_(bits, _all(_INTS, 0x7FFF)), _all(_INTS, 13))
+    # Multiplying corrects the exponent's bias, for subnormals too.
+    finite = b.bitcast(b.fmul(b.bitcast(moved, _FLOATS), _all(_FLOATS, 2.0**112)), _INTS)
+    special = b.icmp_signed(">=", moved, _all(_INTS, 0x7C00 << 13))
+    magnitude = b.select(special, b.or_(moved, _all(_INTS, 0x7F800000)), finite)
+    return b.bitcast(b.or_(magnitude, b.and_(bits, _all(_INTS, -(2**31)))), _FLOATS)
+
+
+def _to_halves(b: ir.IRBuilder, floats: ir.Value) -> ir.Value:
+    """For values within a half's range, or NaN."""
+    shorts = ir.VectorType(I16, _WIDTH)
+    if _HAS_HALVES:
+        return b.bitcast(b.fptrunc(floats, ir.VectorType(ir.HalfType(), _WIDTH)), shorts)
+    bits = b.bitcast(floats, _INTS)
+    size = b.and_(bits, _all(_INTS, 0x7FFFFFFF))
+    odd = b.and_(b.lshr(size, _all(_INTS, 13)), _all(_INTS, 1))  # ties go to even
+    normal = b.lshr(b.add(b.add(size, odd), _all(_INTS, 0xFFF - (112 << 23))), _all(_INTS, 13))
+    # Beside 0.5, a float's last bit is worth what a subnormal half's is, so the addition does the rounding.
+    subnormal = b.bitcast(b.fadd(b.bitcast(size, _FLOATS), _all(_FLOATS, 0.5)), _INTS)
+    half = b.select(b.icmp_signed("<", size, _all(_INTS, 113 << 23)), subnormal, normal)
+    half = b.select(b.icmp_signed(">", size, _all(_INTS, 0x7F800000)), _all(_INTS, 0x7E00), half)
+    return b.trunc(b.or_(half, b.and_(b.lshr(bits, _all(_INTS, 16)), _all(_INTS, 0x8000))), shorts)
+
+
+# Arithmetic
+
+
+def _broadcasting(
+    instruction: Callable[..., ir.Value], dtype: Any = None
+) -> Callable[..., Definition | None]:
+    """Spread an instruction over vectors and scalars. The result has the vectors' dtype by default."""
+
+    def definition(*kinds: Any) -> Definition | None:
+        vectors = [kind for kind in kinds if isinstance(kind, VectorType)]
+        if not vectors:
+            return None
+        given = vectors[0].dtype
+        result = VectorType(dtype or given, max(v.rows for v in vectors), max(v.lanes for v in vectors))
+        if any(
+            v.dtype != given or v.rows not in (1, result.rows) or v.lanes not in (1, result.lanes)
+            for v in vectors
+        ):
+            return None
+
+        def emit(context: Any, builder: ir.IRBuilder, *values: ir.Value) -> ir.Value:
+            def operand(kind: Any, value: ir.Value, place: tuple[int, int]) -> ir.Value:
+                if isinstance(kind, VectorType):
+                    return kind.get(builder, value, *place)
+                return _splat(builder, context.cast(builder, value, types.unliteral(kind), given))
+
+            operands = (
+                [operand(*x, place) for x in zip(kinds, values, strict=True)] for place in result.places()
+            )
+            return cgutils.pack_array(builder, [instruction(builder, *registers) for registers in operands])
+
+        return result, emit
+
+    return definition
+
+
+def _elementwise(instruction: Callable[..., ir.Value]) -> Callable[..., Any]:
+    return primitive(_broadcasting(instruction))
+
+
+def _add(b: ir.IRBuilder, x: ir.Value, y: ir.Value) -> ir.Value:
+    return b.fadd(x, y) if x.type == _FLOATS else b.add(x, y)
+
+
+def _less(b: ir.IRBuilder, x: ir.Value, y: ir.Value) -> ir.Value:
+    return b.fcmp_ordered("<", x, y) if x.type == _FLOATS else b.icmp_signed("<", x, y)
+
+
+def _maximum(b: ir.IRBuilder, x: ir.Value, y: ir.Value) -> ir.Value:
+    return b.select(_less(b, x, y), y, x)
+
+
+for _operator, _instruction in {
+    operator.add: _add,
+    operator.sub: ir.IRBuilder.fsub,
+    operator.mul: ir.IRBuilder.fmul,
+    operator.truediv: ir.IRBuilder.fdiv,
+    operator.and_: ir.IRBuilder.and_,
+    operator.xor: ir.IRBuilder.xor,
+    operator.lshift: ir.IRBuilder.shl,
+    operator.rshift: ir.IRBuilder.lshr,
+}.items():
+    define(_operator, _broadcasting(_instruction), [VectorType, types.Any], [types.Number, VectorType])
+
+# Both keep a NaN in their first operand, so that a damaged weight shows in the logits.
+maximum = _elementwise(_maximum)
+minimum = _elementwise(lambda b, x, y: b.select(_less(b, y, x), y, x))
+where_less = _elementwise(lambda b, x, y, then, otherwise: b.select(_less(b, x, y), then, otherwise))
+to_float = primitive(_broadcasting(lambda b, x: b.sitofp(x, _FLOATS), types.float32))
+float_bits = primitive(_broadcasting(lambda b, x: b.bitcast(x, _INTS), types.int32))
+from_bits = primitive(_broadcasting(lambda b, x: b.bitcast(x, _FLOATS), types.float32))
+sqrt = _elementwise(lambda b, x: call_llvm(b, f"llvm.sqrt.v{_WIDTH}f32", _FLOATS, x))
+
+
+@_elementwise
+def fma(b: ir.IRBuilder, x: ir.Value, y: ir.Value, total: ir.Value) -> ir.Value:
+    """x * y + total"""
+    if _HAS_FMA:
+        return call_llvm(b, f"llvm.fma.v{_WIDTH}f32", _FLOATS, x, y, total)
+    return b.fadd(b.fmul(x, y), total)
+
+
+@_elementwise
+def dot_unsigned(b: ir.IRBuilder, codes: ir.Value, x: ir.Value, total: ir.Value) -> ir.Value:
+    """In each lane, total + the dot product of four unsigned bytes with four signed ones in -127..127.
+
+    Unless `DOT_TAKES_FULL_BYTES`, pairs of products are summed in 16 bits, and a code may be 128 at most.
+    """
+    if _SET == "avx512-vnni":
+        return call_llvm(
+            b, "llvm.x86.avx512.vpdpbusd.512", _INTS, total, b.bitcast(codes, _BYTES), b.bitcast(x, _BYTES)
+        )
+    if _SET == "avx2":
+        pairs = call_llvm(
+            b, "llvm.x86.avx2.pmadd.ub.sw", _SHORTS, b.bitcast(codes, _BYTES), b.bitcast(x, _BYTES)
+        )
+        return b.add(total, call_llvm(b, "llvm.x86.avx2.pmadd.wd", _INTS, pairs, _all(_SHORTS, 1)))
+    codes = b.bitcast(codes, _SHORTS)
+    return _portable_dot(b, (b.and_(codes, _all(_SHORTS, 255)), b.lshr(codes, _all(_SHORTS, 8))), x, total)
+
+
+@_elementwise
+def dot_signed(b: ir.IRBuilder, codes: ir.Value, x: ir.Value, total: ir.Value) -> ir.Value:
+    """The same for signed codes, where `dot_unsigned` cannot take whole bytes."""
+    if _SET == "avx2":  # move each code's sign over to its activation
+        codes = b.bitcast(codes, _BYTES)
+        sizes, x = (
+            call_llvm(b, "llvm.x86.avx2.psign.b", _BYTES, b.bitcast(v, _BYTES), codes) for v in (codes, x)
+        )
+        pairs = call_llvm(b, "llvm.x86.avx2.pmadd.ub.sw", _SHORTS, sizes, x)
+        return b.add(total, call_llvm(b, "llvm.x86.avx2.pmadd.wd", _INTS, pairs, _all(_SHORTS, 1)))
+    return _portable_dot(b, _signed_halves(b, b.bitcast(codes, _SHORTS)), x, total)
+
+
+def _portable_dot(
+    b: ir.IRBuilder, codes: tuple[ir.Value, ir.Value], x: ir.Value, total: ir.Value
+) -> ir.Value:
+    even, odd = map(b.mul, codes, _signed_halves(b, b.bitcast(x, _SHORTS)))
+    return b.add(total, b.add(*_signed_halves(b, b.bitcast(b.add(even, odd), _INTS))))
+
+
+def _signed_halves(b: ir.IRBuilder, value: ir.Value) -> tuple[ir.Value, ir.Value]:
+    """The low and the high half of each integer, sign-extended."""
+    bits = _all(value.type, value.type.element.width // 2)
+    return b.ashr(b.shl(value, bits), bits), b.ashr(value, bits)
+
+
+def _reduction(combine: Callable[..., ir.Value]) -> Callable[..., Any]:
+    """Combine each row's lanes: (rows, lanes) gives (rows, 1)."""
+
+    def definition(vector: Any) -> Definition:
+        def emit(context: Any, builder: ir.IRBuilder, registers: ir.Value) -> ir.Value:
+            results = []
+            for row in range(vector.rows):
+                value = vector.get(builder, registers, row, 0)
+                for column in range(1, vector.columns):
+                    value = combine(builder, value, vector.get(builder, registers, row, column))
+                for distance in (d for d in (8, 4, 2, 1) if d < _WIDTH):
+                    value = combine(
+                        builder, value, _shuffle(builder, value, [i ^ distance for i in range(_WIDTH)])
+                    )
+                results.append(value)
+            return cgutils.pack_array(builder, results)
+
+        return VectorType(vector.dtype, vector.rows, 1), emit
+
+    return primitive(definition)
+
+
+sum_lanes = _reduction(_add)
+max_lanes = _reduction(_maximum)
+
+
+@primitive
+def scalar(vector: Any) -> Definition:
+    """The number in a (1, 1) vector."""
+    return vector.dtype, lambda context, b, registers: b.extract_element(
+        vector.get(b, registers, 0, 0), I32(0)
+    )
+
+
+@primitive
+def pause() -> Definition:
+    """Tell the core that this thread is only waiting."""
+    x86 = llvm.get_process_triple().startswith("x86_64")
+    return (
+        types.none,
+        lambda context, builder: x86 and call_llvm(builder, "llvm.x86.sse2.pause", ir.VoidType()),
+    )
+
+
+ROUNDER = 1.5 * 2**23  # adding it rounds a float to a whole number, which is left in the low bits
+
+
+@inline
+def exp(x: Vector) -> Vector:
+    """e^x = 2^n * e^r, with n whole and r small enough for a short series. Exactly 0 below -87."""
+    clamped = minimum(x, 88.0)
+    rounded = fma(clamped, 1.4426950408889634, ROUNDER)
+    n = rounded - ROUNDER
+    r = fma(n, 2.12194440e-4, fma(n, -0.693359375, clamped))  # ln 2 in two parts, to keep r exact
+    series = fma(fma(fma(r, 1 / 5040, 1 / 720), r, 1 / 120), r, 1 / 24)
+    series = fma(fma(fma(fma(series, r, 1 / 6), r, 1 / 2), r, 1.0), r, 1.0)
+    return where_less(x, -87.0, 0.0, series * from_bits((float_bits(rounded) + 127) << 23))

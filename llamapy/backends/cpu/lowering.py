@@ -1,0 +1,136 @@
+"""From a graph to a program: which kernels compute each node, and how their work is cut into jobs."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ...graph import Node, Tensor
+from ...kv_cache import Batch
+from ...planner import plan_buffers
+from ...quant import BLOCK, Matrix, aligned_zeros, padded
+from .abi import ACTIVATION_WORDS, Rows, Tiles
+from .step import StepMemory
+
+ROWS_PER_JOB = 8  # for the operations that treat each token on its own
+ACTIVATION_BYTES_PER_JOB = 256 << 10  # a matmul job's tokens should stay in the L2 cache
+
+
+@dataclass
+class Call:
+    """An `abi.Instruction` in the making."""
+
+    library: str
+    kernel: str
+    arguments: tuple[Any, ...]
+    rows: np.ndarray  # (1,), and so is `parts`: counts that may change with each batch
+    rows_per_job: int
+    parts: np.ndarray
+    waits: bool = True
+
+
+def constant(count: int) -> np.ndarray:
+    return np.array([count], np.int64)
+
+
+def adapt(nodes: list[Node]) -> list[Node]:
+    """The same computation in the steps that the kernels take."""
+    readers = Counter(x for node in nodes for x in node.inputs if isinstance(x, Tensor))
+    quantized: dict[tuple[Tensor, int], Tensor] = {}
+    adapted: list[Node] = []
+    for node in nodes:
+        match node.operation, node.inputs:
+            case "matmul", (x, weight):
+                if weight.format.quantized:  # once, for all the matmuls that read x
+                    key = x, weight.format.zero_point
+                    if key not in quantized:
+                        quantized[key] = Tensor(padded(x.width) // BLOCK * ACTIVATION_WORDS, x.wanted_only)
+                        adapted.append(Node("quantize_activations", quantized[key], key))
+                    x = quantized[key]
+                node = Node("matmul", node.output, (x, weight, None))
+            case "add", (addend, product) if _is_plain_matmul(adapted[-1], product) and readers[product] == 1:
+                node = Node("matmul", node.output, (*adapted.pop().inputs[:2], addend))
+            case "attention", (q, k, v, cache, batch):
+                heads = q.width // cache.head_size
+                partials = Tensor(heads * (padded(cache.head_size) + 2))
+                adapted.append(Node("attend", partials, (q, k, v, cache, batch)))
+                node = Node("combine", node.output, (partials, cache, batch))
+        adapted.append(node)
+    return adapted
+
+
+def _is_plain_matmul(node: Node, output: Tensor) -> bool:
+    return node.operation == "matmul" and node.output is output and node.inputs[2] is None
+
+
+class Program:
+    """The calls that compute a graph, and the arena that its tensors live in."""
+
+    def __init__(self, nodes: list[Node], step: StepMemory) -> None:
+        nodes = adapt(nodes)
+        self._step, self._plan = step, plan_buffers(nodes)
+        self._arena = aligned_zeros(self._plan.size * step.capacity * 4).view(np.float32)
+        self.calls: list[Call] = []
+        reading: list[range] = []  # by the calls since the last wait, which may all run at once
+        writing: list[range] = []
+        for node in nodes:
+            reads = [self._plan.places[x] for x in node.inputs if isinstance(x, Tensor)]
+            writes = [self._plan.places[node.output]]
+            first, *others = self._lower(node)
+            first.waits = _overlap(reads, writing) or _overlap(writes, reading + writing)
+            reading, writing = (reads, writes) if first.waits else (reading + reads, writing + writes)
+            self.calls += [first, *others]
+
+    def array(self, tensor: Tensor) -> np.ndarray:
+        """(capacity, padded width)"""
+        place, capacity = self._plan.places[tensor], self._step.capacity
+        return self._arena[place.start * capacity : place.stop * capacity].reshape(capacity, -1)
+
+    def _lower(self, node: Node) -> Iterator[Call]:
+        step, operation = self._step, node.operation
+        out, *inputs = arguments = tuple(map(self._argument, (node.output, *node.inputs)))
+        rows = step.wanted_count if node.output.wanted_only else step.token_count
+        match operation, node.inputs:
+            case "matmul", (x, weight, _):
+                tokens_per_job = padded(max(1, ACTIVATION_BYTES_PER_JOB // (4 * x.width)), 8)
+                tiles = constant(padded(weight.shape[0]) // BLOCK)
+                yield Call(f"matmul-{weight.format.name}", operation, arguments, rows, tokens_per_job, tiles)
+            case "embed", (table, _):
+                yield Call(
+                    f"matmul-{table.format.name}", operation, arguments, rows, ROWS_PER_JOB, constant(1)
+                )
+            case "attend", (query, _, _, cache, _):
+                q, k, v, _, batch = inputs
+                library, heads = f"attention-{cache.dtype}", step.heads(cache, query.width)
+                yield Call(
+                    library, "remember", (k, v, heads, batch), step.span_count, 1, constant(cache.kv_heads)
+                )
+                yield Call(
+                    library, "attend", (out, q, heads, batch), step.span_count, 1, step.attention_parts
+                )
+            case "combine", (_, cache, _):
+                arguments = out, inputs[0], step.heads(cache, node.output.width), inputs[2]
+                yield Call(f"attention-{cache.dtype}", operation, arguments, rows, ROWS_PER_JOB, constant(1))
+            case _:
+                yield Call("operators", operation, arguments, rows, ROWS_PER_JOB, constant(1))
+
+    def _argument(self, operand: Any) -> Any:
+        """An operand as kernels take it."""
+        match operand:
+            case Tensor():
+                return Rows(self.array(operand), operand.width, padded(operand.width))
+            case None:
+                return Rows(0, 0, 0)
+            case Matrix():
+                return Tiles(operand.data, padded(operand.shape[1]) // BLOCK)
+            case np.ndarray():
+                return np.pad(operand.astype(np.float32), (0, -len(operand) % BLOCK))
+            case Batch():
+                return self._step.arrays
+        return operand
+
+
+def _overlap(these: list[range], those: list[range]) -> bool:
+    return any(a.start < b.stop and b.start < a.stop for a in these for b in those)

@@ -1,0 +1,34 @@
+"""The CPU that kernels are compiled for: this one, unless numba's usual variables name another."""
+
+import os
+from typing import NamedTuple
+
+import llvmlite.binding as llvm
+
+
+class Target(NamedTuple):
+    cpu: str
+    features: str  # as LLVM spells them: "+avx2,-avx512f"
+
+    def has(self, *features: str) -> bool:
+        return {f"+{feature}" for feature in features} <= set(self.features.split(","))
+
+    @property
+    def instruction_set(self) -> str:
+        if self.has("avx512f", "avx512bw", "avx512vnni"):
+            return "avx512-vnni"
+        return "avx2" if self.has("avx2", "fma", "f16c") else "portable"
+
+    def machine(self) -> llvm.TargetMachine:
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        target = llvm.Target.from_triple(llvm.get_process_triple())
+        return target.create_target_machine(self.cpu, self.features, opt=3, jit=True)
+
+
+def current_target() -> Target:
+    cpu = os.environ.get("NUMBA_CPU_NAME") or llvm.get_host_cpu_name()
+    # A virtual machine may hide its CPU's name, so features count for more than a "generic" host does.
+    chose_generic = os.environ.get("NUMBA_CPU_NAME") == "generic"
+    default_features = "" if chose_generic else llvm.get_host_cpu_features().flatten()
+    return Target(cpu, os.environ.get("NUMBA_CPU_FEATURES", default_features))

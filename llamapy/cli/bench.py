@@ -1,0 +1,55 @@
+"""`llamapy bench`: prefill and decode rates, through the calls that programs use."""
+
+import random
+import statistics
+import time
+from argparse import Namespace
+
+from ..api import Model
+from ..backends.cpu.bandwidth import read_bandwidth
+from ..backends.cpu.target import current_target
+from ..errors import Error
+from ..quant import Matrix
+from .common import load_model, print_report
+
+ROUNDS = 5
+
+
+def main(options: Namespace) -> None:
+    with load_model(options) as model:
+        prompt_tokens = min(512, model.context) if options.prompt_tokens is None else options.prompt_tokens
+        new_tokens = min(128, model.context) if options.max_tokens is None else options.max_tokens
+        if not (0 < prompt_tokens <= model.context and 0 < new_tokens <= model.context):
+            raise Error(f"--prompt-tokens and --max-tokens must be from 1 to the context, {model.context}")
+        prefill = statistics.median(prompt_tokens / seconds(model, prompt_tokens, 1) for _ in range(ROUNDS))
+        decode = statistics.median(new_tokens / seconds(model, 1, new_tokens) for _ in range(ROUNDS))
+        layers = [weight for layer in model.weights.layers for weight in vars(layer).values()]
+        read = sum(len(w.data) for w in [*layers, model.weights.classifier] if isinstance(w, Matrix)) * decode
+    bandwidth, kernels = read_bandwidth(model.threads), current_target().instruction_set
+
+    facts = {
+        "prompt_tokens": prompt_tokens,
+        "prefill_tokens_per_second": prefill,
+        "new_tokens": new_tokens,
+        "decode_tokens_per_second": decode,
+        "decode_gb_per_second": read / 1e9,
+        "bandwidth_gb_per_second": bandwidth / 1e9,
+        "bandwidth_share": read / bandwidth,
+        "kernels": kernels,
+        "threads": model.threads,
+    }
+    lines = {
+        "prefill": f"{prefill:,.0f} tokens/s ({prompt_tokens} tokens)",
+        "decode": f"{decode:,.1f} tokens/s ({new_tokens} tokens)",
+        "memory": f"decode reads {read / 1e9:.1f} GB/s, {read / bandwidth:.0%} of this machine's {bandwidth / 1e9:.1f} GB/s",
+        "kernels": f"{kernels}, {model.threads} thread{'s' * (model.threads > 1)}",
+    }
+    print_report(options, facts, lines)
+
+
+def seconds(model: Model, prompt_tokens: int, new_tokens: int) -> float:
+    """One call of `generate`, with the default sampler, on a new random prompt."""
+    prompt = random.choices(range(model.tokenizer.vocab_size), k=prompt_tokens)
+    start = time.perf_counter()
+    model.generate(prompt, max_tokens=new_tokens, ignore_eos=True)
+    return time.perf_counter() - start

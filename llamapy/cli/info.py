@@ -1,0 +1,66 @@
+"""`llamapy info`: describe a model without loading its weights."""
+
+import math
+from argparse import Namespace
+from collections import Counter
+from dataclasses import asdict
+
+from ..api import choose_context, choose_threads
+from ..backends.cpu.step import page_bytes
+from ..backends.cpu.target import current_target
+from ..convert import Conversion
+from ..formats import open_checkpoint
+from ..kv_cache import PAGE
+from ..model import RunState
+from ..progress import no_progress
+from ..quant import padded
+from .common import megabytes, print_report, progress_bars
+
+
+def main(options: Namespace) -> None:
+    with progress_bars() as progress:
+        source = open_checkpoint(options.model, options.tokenizer, progress)
+    config, tokenizer, target = source.config, source.tokenizer, current_target()
+    conversion = Conversion(source, options.quantize, no_progress)
+    formats: Counter[str] = Counter()
+    for name, format in conversion.formats.items():
+        formats[format.name] += conversion.nbytes(name)
+    context, threads = (
+        choose_context(options.context, config.seq_len),
+        choose_threads(options.threads, formats.total()),
+    )
+    cache_layers = RunState.create(config, conversion.formats["layers.0.wq"].name, 1).kv_cache.layers
+    token_bytes = page_bytes(cache_layers) // PAGE
+    cache_bytes = token_bytes * padded(context, PAGE)
+    parameters = sum(math.prod(tensor.shape) for tensor in source.tensors.values())
+    file_bytes = sum(file.stat().st_size for file in source.files)
+
+    facts = {
+        "format": source.kind,
+        "file_bytes": file_bytes,
+        "config": asdict(config),
+        "parameters": parameters,
+        "weight_bytes": dict(formats),
+        "tokenizer": {
+            "kind": tokenizer.kind,
+            "vocab_size": tokenizer.vocab_size,
+            "stop_ids": source.stop_ids,
+        },
+        "context": context,
+        "kv_cache_bytes_per_token": token_bytes,
+        "memory_bytes": formats.total() + cache_bytes,
+        "kernels": target.instruction_set,
+        "threads": threads,
+    }
+    lines = {
+        "format": f"{source.kind}, {megabytes(file_bytes)}",
+        "parameters": f"{parameters:,}, {'tied' if config.tied_classifier else 'separate'} classifier",
+        "shape": f"{config.n_layers} layers, dim {config.dim}, hidden {config.hidden_dim}, vocabulary {config.vocab_size}",
+        "attention": f"{config.n_heads} heads of {config.head_size}, {config.n_kv_heads} KV heads, RoPE base {config.rope_theta:g}",
+        "weights": ", ".join(f"{megabytes(size)} of {name}" for name, size in formats.most_common()),
+        "tokenizer": f"{tokenizer.kind}, {tokenizer.vocab_size} tokens, stops at {source.stop_ids}",
+        "context": f"{context} tokens, {token_bytes / 1e3:,.1f} kB of {cache_layers[0].dtype} KV cache each",
+        "memory": f"{megabytes(formats.total())} of weights, and up to {megabytes(cache_bytes)} of KV cache a sequence",
+        "kernels": f"{target.instruction_set} on {target.cpu}, {threads} thread{'s' * (threads > 1)}",
+    }
+    print_report(options, facts, lines)

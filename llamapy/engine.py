@@ -1,0 +1,147 @@
+"""The generation loop: schedule a batch, run the forward pass, sample."""
+
+import threading
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from .backends.cpu.backend import CpuBackend
+from .errors import Error
+from .graph import Graph
+from .kv_cache import Entry
+from .model import Config, RunState, TransformerWeights, forward
+from .sampler import Sampler, Workspace
+from .tokenizer import TextStream
+
+BATCH_CAPACITY = 256  # tokens in a step: enough to keep the matmuls busy, and Ctrl-C waits for one step only
+MOST_RUNNING = 32  # sequences at a time, which bounds the KV cache; further requests wait
+
+
+@dataclass(eq=False)
+class Request:
+    """One sequence being continued."""
+
+    tokens: list[int]  # the prompt, then what has been generated
+    length_limit: int  # for those two together
+    sampler: Sampler
+    stop_ids: frozenset[int]
+    text: TextStream
+    pieces: deque[str] = field(default_factory=deque)  # text that the caller has yet to take
+    computed: int = 0  # positions whose keys and values are in the cache
+    finish_reason: str | None = None
+    error: Error | None = None
+
+    def accept(self, token: int) -> None:
+        if token in self.stop_ids:
+            self.finish("stop")
+            return
+        self.tokens.append(token)
+        self.pieces.append(self.text.add(token))
+        if self.text.stopped:
+            self.finish("stop")
+        elif len(self.tokens) >= self.length_limit:
+            self.finish("length")
+
+    def finish(self, reason: str) -> None:
+        self.pieces.append(self.text.flush())
+        self.finish_reason = reason
+
+
+class Engine:
+    """Any thread that needs a request's next piece runs a step, and that step serves all requests."""
+
+    def __init__(self, config: Config, weights: TransformerWeights, token_count: int, threads: int) -> None:
+        self.state = RunState.create(config, weights.layers[0].wq.format.name, BATCH_CAPACITY)
+        graph = Graph()
+        logits = forward(graph, config, weights, self.state)
+        self._backend = CpuBackend(graph, logits, self.state.batch, self.state.kv_cache, threads)
+        self._vocab_size = config.vocab_size
+        self._token_count = token_count  # the classifier's rows past this are padding, and never sampled
+        self._workspace = Workspace(token_count)
+        self._waiting: deque[Request] = deque()
+        self._running: list[Request] = []
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def serving(self, requests: list[Request]) -> Iterator[list[Iterator[str]]]:
+        """Each request's text, as it comes. Leaving the block cancels those that have not finished."""
+        try:
+            for request in requests:
+                if len(request.tokens) >= request.length_limit:
+                    request.finish("length")
+            self._waiting.extend(requests)
+            yield [self._pieces(request) for request in requests]
+        finally:
+            for request in requests:  # only a mark: the garbage collector may get here during a step
+                request.finish_reason = request.finish_reason or "cancelled"
+
+    def step(self) -> None:
+        with self._lock:
+            entries, scheduled = self._schedule()
+            if not entries:
+                return
+            logits = iter(self._forward(entries))
+            for request, last in scheduled:
+                if last.wants_logits:
+                    try:
+                        request.accept(
+                            request.sampler.sample(next(logits)[: self._token_count], self._workspace)
+                        )
+                    except Error as error:
+                        request.error, request.finish_reason = error, "error"
+                request.computed = last.position + 1
+
+    def logits(self, tokens: list[int]) -> np.ndarray:
+        """(len(tokens), vocab_size): what follows each token."""
+        result = np.empty((len(tokens), self._vocab_size), np.float32)
+        entries = [Entry(token, position, id(result), True) for position, token in enumerate(tokens)]
+        with self._lock:
+            try:
+                for start in range(0, len(entries), BATCH_CAPACITY):
+                    result[start : start + BATCH_CAPACITY] = self._forward(
+                        entries[start : start + BATCH_CAPACITY]
+                    )
+            finally:
+                self.state.kv_cache.release(id(result))
+        return result
+
+    def close(self) -> None:
+        with self._lock:
+            self._backend.close()
+
+    def _pieces(self, request: Request) -> Iterator[str]:
+        while not request.finish_reason or request.pieces:
+            if not request.pieces:
+                self.step()
+            elif piece := request.pieces.popleft():
+                yield piece
+        if request.error:
+            raise request.error
+
+    def _schedule(self) -> tuple[list[Entry], list[tuple[Request, Entry]]]:
+        """Fill a batch with tokens that are not yet computed. Also gives each request's last entry."""
+        for request in [request for request in self._running if request.finish_reason]:
+            self.state.kv_cache.release(id(request))
+            self._running.remove(request)
+        while self._waiting and len(self._running) < MOST_RUNNING:
+            if not (request := self._waiting.popleft()).finish_reason:
+                self._running.append(request)
+
+        entries: list[Entry] = []
+        scheduled = []
+        for request in self._running:  # oldest first, so a long prompt never holds up a running decode
+            tokens = request.tokens
+            if positions := range(request.computed, len(tokens))[: BATCH_CAPACITY - len(entries)]:
+                entries += [Entry(tokens[p], p, id(request), p == len(tokens) - 1) for p in positions]
+                scheduled.append((request, entries[-1]))
+        return entries, scheduled
+
+    def _forward(self, entries: list[Entry]) -> np.ndarray:
+        """(entries that want logits, vocab_size), valid until the next call."""
+        for entry in entries:
+            self.state.kv_cache.reserve(entry.sequence, entry.position + 1)
+        self.state.batch.entries = entries
+        return self._backend.run()

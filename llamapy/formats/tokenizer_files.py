@@ -1,0 +1,43 @@
+"""Opening a tokenizer file of any kind, and finding the one that belongs to a model."""
+
+import re
+from pathlib import Path
+
+from ..errors import Error
+from ..progress import notice
+from ..tokenizer import HuggingFaceTokenizer, ScoredBPE, SentencePieceTokenizer, Tokenizer
+from .diagnose import about, read_head
+
+LARGEST_TOKENIZER = 128 << 20  # bytes; real ones reach about 35 MB
+
+
+def read_tokenizer(path: Path) -> Tokenizer:
+    with about(path):
+        head = read_head(path)
+        if head.startswith((b"LLAMAPY", b"24ka")) or path.stat().st_size > LARGEST_TOKENIZER:
+            raise Error("this is a model, or something else too large for a tokenizer")
+        if head[2:4] == b"\0\0":  # the length of the longest piece, as a 32-bit integer
+            return ScoredBPE(path.read_bytes())
+        if re.match(rb'(\xef\xbb\xbf)?\s*\{\s*"', head):
+            return HuggingFaceTokenizer(path.read_bytes())
+        return SentencePieceTokenizer(path.read_bytes())
+
+
+def fitting_tokenizer(paths: list[Path], vocab_size: int) -> Tokenizer:
+    """The first that has the model's size. A model may have a few spare rows, to round its size up."""
+    problems = []
+    for path in paths:
+        try:
+            tokenizer = read_tokenizer(path)
+            with about(path):
+                if not 0.9 * vocab_size <= tokenizer.vocab_size <= vocab_size:
+                    raise Error(
+                        f"wrong tokenizer: it has {tokenizer.vocab_size} tokens, but the model has {vocab_size};"
+                        " name the right one with -z"
+                    )
+        except Error as error:
+            problems.append(error)
+        else:
+            notice(f"tokenizer: {path}")
+            return tokenizer
+    raise problems[0]

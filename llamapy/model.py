@@ -1,0 +1,125 @@
+"""LLaMA: its shape, its weights, what changes as it runs, and the forward pass."""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+
+from .errors import Error
+from .graph import Graph, Tensor
+from .kv_cache import Batch, CacheLayer, KVCache
+from .quant import F32, Matrix
+
+
+@dataclass(frozen=True)
+class Config:
+    dim: int  # width of a token's vector between layers
+    hidden_dim: int  # width inside the feed-forward network
+    n_layers: int
+    n_heads: int  # query heads
+    n_kv_heads: int  # key-value heads; each serves n_heads / n_kv_heads query heads
+    head_size: int
+    vocab_size: int
+    seq_len: int  # the context length that the model was trained for
+    tied_classifier: bool  # the embedding table is also the classifier
+    rope_theta: float = 10000.0
+    norm_epsilon: float = 1e-5
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if field.type is int and not (type(value) is int and 0 < value < 2**31):
+                raise Error(f"{field.name} is {value!r}, but must be a positive whole number")
+            if field.type is float and not (type(value) in (int, float) and 0 < value < 1e38):
+                raise Error(f"{field.name} is {value!r}, but must be a positive number")
+        if self.n_heads % self.n_kv_heads:
+            raise Error(f"{self.n_kv_heads} key-value heads cannot serve {self.n_heads} query heads evenly")
+        if self.head_size % 2:
+            raise Error(f"the head size is {self.head_size}, but RoPE turns pairs and needs an even one")
+
+    def layer_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The fields of `LayerWeights`. A matrix is (outputs, inputs)."""
+        dim, hidden_dim = self.dim, self.hidden_dim
+        q_dim, kv_dim = self.n_heads * self.head_size, self.n_kv_heads * self.head_size
+        return {
+            "attention_norm": (dim,),
+            "wq": (q_dim, dim),
+            "wk": (kv_dim, dim),
+            "wv": (kv_dim, dim),
+            "wo": (dim, q_dim),
+            "ffn_norm": (dim,),
+            "w1": (hidden_dim, dim),
+            "w3": (hidden_dim, dim),
+            "w2": (dim, hidden_dim),
+        }
+
+    def rope_frequencies(self) -> np.ndarray:
+        """(head_size / 2,): the angle by which each pair of a head turns from one position to the next."""
+        return (self.rope_theta ** -(np.arange(0, self.head_size, 2) / self.head_size)).astype(np.float32)
+
+
+@dataclass
+class LayerWeights:
+    attention_norm: np.ndarray  # (dim,)
+    wq: Matrix  # (n_heads * head_size, dim)
+    wk: Matrix  # (n_kv_heads * head_size, dim)
+    wv: Matrix  # (n_kv_heads * head_size, dim)
+    wo: Matrix  # (dim, n_heads * head_size)
+    ffn_norm: np.ndarray  # (dim,)
+    w1: Matrix  # (hidden_dim, dim), the gate
+    w3: Matrix  # (hidden_dim, dim), up
+    w2: Matrix  # (dim, hidden_dim), down
+
+
+@dataclass
+class TransformerWeights:
+    token_embedding: Matrix  # (vocab_size, dim)
+    layers: list[LayerWeights]
+    final_norm: np.ndarray  # (dim,)
+    classifier: Matrix  # (vocab_size, dim)
+
+    @classmethod
+    def from_tensors(cls, config: Config, tensors: dict[str, Any]) -> "TransformerWeights":
+        layers = [
+            LayerWeights(**{name: tensors[f"layers.{index}.{name}"] for name in config.layer_shapes()})
+            for index in range(config.n_layers)
+        ]
+        classifier = tensors["token_embedding" if config.tied_classifier else "classifier"]
+        return cls(tensors["token_embedding"], layers, tensors["final_norm"], classifier)
+
+
+@dataclass
+class RunState:
+    batch: Batch  # the tokens of this step
+    kv_cache: KVCache  # all that the model remembers of earlier ones
+
+    @classmethod
+    def create(cls, config: Config, weight_format: str, batch_capacity: int) -> "RunState":
+        # Halves are as precise as any narrower weights deserve, and attention reads them twice as fast.
+        dtype = "f32" if weight_format == F32.name else "f16"
+        layers = [CacheLayer(i, config.n_kv_heads, config.head_size, dtype) for i in range(config.n_layers)]
+        return cls(Batch(batch_capacity), KVCache(layers))
+
+
+def forward(g: Graph, config: Config, weights: TransformerWeights, state: RunState) -> Tensor:
+    """From a batch of tokens to the logits of what follows them. Runs once, to record the graph."""
+    x = g.embed(weights.token_embedding, state.batch)  # (tokens, dim)
+    rotations = g.rotations(config.rope_frequencies(), state.batch)  # (tokens, head_size)
+
+    for layer, cache in zip(weights.layers, state.kv_cache.layers, strict=True):
+        # Attention: each token gathers from the tokens before it.
+        h = g.rmsnorm(x, layer.attention_norm, config.norm_epsilon)
+        q, k, v = g.matmul(h, layer.wq), g.matmul(h, layer.wk), g.matmul(h, layer.wv)
+        q, k = g.rope(q, rotations), g.rope(k, rotations)
+        h = g.attention(q, k, v, cache, state.batch)  # (tokens, n_heads * head_size)
+        x = g.add(x, g.matmul(h, layer.wo))
+
+        # Feed-forward: each token on its own.
+        h = g.rmsnorm(x, layer.ffn_norm, config.norm_epsilon)
+        h = g.swiglu(g.matmul(h, layer.w1), g.matmul(h, layer.w3))  # (tokens, hidden_dim)
+        x = g.add(x, g.matmul(h, layer.w2))
+
+    # The classifier is the largest matrix, and of a prompt only the last token needs it.
+    x = g.keep_wanted(x, state.batch)  # (wanted, dim)
+    x = g.rmsnorm(x, weights.final_norm, config.norm_epsilon)
+    return g.matmul(x, weights.classifier)  # (wanted, vocab_size)

@@ -1,0 +1,64 @@
+"""What every kind of tokenizer offers."""
+
+import operator
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import ClassVar
+
+from ..errors import Error
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+class Tokenizer(ABC):
+    kind: ClassVar[str]  # the usual name of its file
+    data: bytes  # that file's content
+    vocab_size: int
+    bos_id: int | None = None
+    eos_id: int | None = None
+    adds_bos: bool = True  # prompts start with BOS
+    adds_space: bool = True  # encoding puts a space before the text, and decoding takes it off
+
+    def __init__(self, data: bytes) -> None:
+        self.data = data
+
+    @abstractmethod
+    def _encode(self, text: str) -> list[int]: ...
+
+    @abstractmethod
+    def piece(self, token: int) -> bytes:
+        """A token's text, which may be part of a UTF-8 character. Control tokens have none."""
+
+    def encode(self, text: str, bos: bool = False) -> list[int]:
+        if not isinstance(text, str):
+            raise Error(f"the text must be a string, not {type(text).__name__}")
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise Error(f"the text is not valid UTF-8 at character {error.start}") from None
+        tokens = self._encode(text)
+        if bos and self.bos_id is not None and tokens[:1] != [self.bos_id]:
+            tokens.insert(0, self.bos_id)
+        return tokens
+
+    def decode(self, token_ids: Iterable[int]) -> str:
+        text = b"".join(map(self.piece, checked_ids(token_ids, self.vocab_size))).decode(errors="replace")
+        return text.removeprefix(" ") if self.adds_space else text
+
+
+def checked_ids(token_ids: Iterable[int], vocab_size: int) -> list[int]:
+    try:
+        tokens = [operator.index(token) for token in token_ids]
+    except TypeError:
+        raise Error("token ids must be a list of whole numbers") from None
+    for token in tokens:
+        if not 0 <= token < vocab_size:
+            raise Error(f"token id {token} is out of range: the vocabulary has ids 0 to {vocab_size - 1}")
+    return tokens
+
+
+def spelled_bytes(spelling: str) -> bytes:
+    """The text of a piece in sentencepiece's spelling, where `<0x0A>` is a byte and `▁` a space."""
+    byte = _BYTE_TOKEN.fullmatch(spelling)
+    return bytes.fromhex(byte[1]) if byte else spelling.replace("▁", " ").encode()
