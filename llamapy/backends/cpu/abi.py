@@ -68,7 +68,7 @@ class Heads(NamedTuple):
     padded_size: int
     scale: float  # of the scores
     offset: int  # of this layer
-    stride: int  # from a KV head to the next: keys (size, PAGE), then values (PAGE, padded_size)
+    stride: int  # from a KV head to the next. Each has keys (size, PAGE), then values (PAGE, padded_size)
 
 
 def attention_scratch(heads: Heads) -> int:
@@ -95,6 +95,9 @@ class Instruction(NamedTuple):
     rows_per_job: int
     parts: Ints
     waits: int  # 1 if all earlier instructions must finish first
+    next_tiles: Bytes  # the weights that the next matmul reads
+    next_tile_count: int
+    next_tile_bytes: int
 
 
 class Team(NamedTuple):

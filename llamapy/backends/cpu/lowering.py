@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -29,8 +31,10 @@ class Call:
     rows_per_job: int
     parts: np.ndarray
     waits: bool = True
+    next_tiles: tuple[Any, int, int] = (0, 0, 0)
 
 
+@cache
 def constant(count: int) -> np.ndarray:
     return np.array([count], np.int64)
 
@@ -82,6 +86,9 @@ class Program:
             first.waits = _overlap(reads, writing) or _overlap(writes, reading + writing)
             reading, writing = (reads, writes) if first.waits else (reading + reads, writing + writes)
             self.calls += [first, *others]
+        for call, following in pairwise(call for call in self.calls if call.kernel == "matmul"):
+            tiles, count = following.arguments[2].data, int(following.parts[0])
+            call.next_tiles = tiles, count, len(tiles) // count
 
     def array(self, tensor: Tensor) -> np.ndarray:
         """(capacity, padded width)"""

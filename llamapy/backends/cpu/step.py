@@ -14,10 +14,10 @@ PAGES_PER_ALLOCATION = 8
 def page_bytes(layers: list[CacheLayer]) -> int:
     """A page holds every layer's keys and values. The layers are alike."""
     layer = layers[0]
-    return len(layers) * layer.kv_heads * _head_stride(layer) * {"f16": 2, "f32": 4}[layer.dtype]
+    return len(layers) * layer.kv_heads * _head_elements(layer) * {"f16": 2, "f32": 4}[layer.dtype]
 
 
-def _head_stride(layer: CacheLayer) -> int:
+def _head_elements(layer: CacheLayer) -> int:
     return PAGE * (layer.head_size + padded(layer.head_size))
 
 
@@ -35,7 +35,7 @@ class StepMemory:
         self._tables: dict[int, array[int]] = {}  # sequence -> its pages' addresses
 
     def heads(self, layer: CacheLayer, query_width: int) -> Heads:
-        size, stride = layer.head_size, _head_stride(layer)
+        size, stride = layer.head_size, PAGES_PER_ALLOCATION * _head_elements(layer)
         group, offset = query_width // size // layer.kv_heads, layer.index * layer.kv_heads * stride
         return Heads(layer.kv_heads, group, size, padded(size), size**-0.5, offset, stride)
 
@@ -70,7 +70,10 @@ class StepMemory:
         )
 
     def _allocate_pages(self) -> None:
+        """Laid out as (layer, KV head, page, keys and values), so that attention reads long runs."""
+        layers = self._kv_cache.layers
         while len(self._page_addresses) < self._kv_cache.page_count:
-            pages = aligned_zeros(PAGES_PER_ALLOCATION * page_bytes(self._kv_cache.layers))
-            self._allocations.append(pages)
-            self._page_addresses += [page.ctypes.data for page in pages.reshape(PAGES_PER_ALLOCATION, -1)]
+            memory = aligned_zeros(PAGES_PER_ALLOCATION * page_bytes(layers))
+            self._allocations.append(memory)
+            first_head = memory.reshape(len(layers), layers[0].kv_heads, PAGES_PER_ALLOCATION, -1)[0, 0]
+            self._page_addresses += [page.ctypes.data for page in first_head]

@@ -6,6 +6,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from functools import partial
+from itertools import accumulate
 
 import numpy as np
 
@@ -20,12 +21,13 @@ class ThreadTeam:
 
     def __init__(self, calls: list[Call], threads: int, scratch_floats: int) -> None:
         libraries = load_libraries("threads", *sorted({call.library for call in calls}))
-        arguments = [np.frombuffer(words(call.arguments), np.int64) for call in calls]
+        # All arguments in one array: a step's weights flush the caches, and a stream is quickly read again.
+        packed = [words(call.arguments) for call in calls]
+        arguments = np.frombuffer(b"".join(packed), np.uint8)
+        addresses = accumulate(map(len, packed), initial=arguments.ctypes.data)
         program = words(
-            Instruction(
-                libraries[c.library].address(c.kernel), packed, c.rows, c.rows_per_job, c.parts, c.waits
-            )
-            for c, packed in zip(calls, arguments, strict=True)
+            Instruction(libraries[c.library].address(c.kernel), address, c.rows, c.rows_per_job, c.parts, c.waits, *c.next_tiles)
+            for c, address in zip(calls, addresses, strict=False)
         )
         scratch_stride = padded(scratch_floats)
         scratch = aligned_zeros(threads * scratch_stride * 4)

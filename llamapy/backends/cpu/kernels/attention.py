@@ -10,14 +10,14 @@ take one each, the arithmetic is the same.
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from numba import float32
 
 from ....kv_cache import PAGE
 from ....quant import BLOCK
-from ..abi import MOST_QUERIES, SEGMENT, Floats, Heads, Ints, Job, Rows, Span, Step
-from .language import as_bytes, as_floats, as_halves, inline, prefetch, read, row
+from ..abi import MOST_QUERIES, SEGMENT, Floats, Heads, Ints, Job, Rows, Span, Step, Words
+from .language import as_floats, as_halves, as_words, inline, prefetch, read, row
 from .simd import (
     FLOAT_TILE_ROWS,
     TILE_LANES,
@@ -36,73 +36,14 @@ from .simd import (
 FEW_QUERIES = min(4, FLOAT_TILE_ROWS)  # a smaller register tile, for a single token's heads
 NO_SCORE = -3e38  # finite, so that the difference of two is not NaN
 
-# A partial result is `padded_size` weighted values, then their largest score and their total weight.
 
+class Scratch(NamedTuple):
+    """A thread's working memory. A partial result is weighted values, their top score and total weight."""
 
-@inline
-def partial_result(partials: Rows, heads: Heads, index: int, head: int) -> Floats:
-    return row(partials, index) + head * (heads.padded_size + 2)
-
-
-@inline
-def clear(result: Floats, size: int) -> None:
-    for i in range(0, size, BLOCK):
-        store(result + i, zeros(1, BLOCK))
-    result[size], result[size + 1] = NO_SCORE, 0
-
-
-@inline
-def fold(result: Floats, later: Floats, size: int) -> None:
-    """Add a later partial result. Weights are e^(score - largest), so both move to the common largest."""
-    old_largest, new_largest = load(result + size, 1), load(later + size, 1)
-    largest = maximum(old_largest, new_largest)
-    old, new = exp(old_largest - largest), exp(new_largest - largest)
-    for i in range(0, size, BLOCK):
-        store(result + i, fma(load(later + i, BLOCK), new, load(result + i, BLOCK) * old))
-    store(result + size, largest)
-    store(result + size + 1, fma(load(later + size + 1, 1), new, load(result + size + 1, 1) * old))
-
-
-@inline
-def weigh(scores: Floats, visible: int, length: int, summary: Floats) -> None:
-    """Turn the first `visible` scores into weights and the rest into zeros; note their largest and total."""
-    for i in range(visible, length):
-        scores[i] = -math.inf
-    largest, total = zeros(1, PAGE) + NO_SCORE, zeros(1, PAGE)
-    for i in range(0, length, PAGE):
-        largest = maximum(largest, load(scores + i, PAGE))
-    top = max_lanes(largest)
-    for i in range(0, length, PAGE):
-        weights = exp(load(scores + i, PAGE) - top)
-        store(scores + i, weights)
-        total = total + weights
-    store(summary, top)
-    store(summary + 1, sum_lanes(total))
-
-
-@inline
-def accumulate(
-    total: Vector, a: Floats, a_stride: int, b: Any, b_stride: int, depth: int, queries: int, upcoming: Any
-) -> Vector:
-    """total + a @ b, for a (queries, depth) and b (depth, TILE_LANES). Fetches `upcoming`, the next b."""
-    for i in range(depth):
-        prefetch(upcoming + i * b_stride)
-        total = fma(load(a + i, 1, queries, a_stride), load(b + i * b_stride, TILE_LANES), total)
-    return total
-
-
-def combine(job: Job, out: Rows, partials: Rows, heads: Heads, step: Step) -> None:
-    """Fold each token's pieces, and divide by the total weight."""
-    size, pieces = heads.padded_size, step.pieces[0]
-    for token in range(job.first, job.last):
-        store(row(out, token) + (out.stride - BLOCK), zeros(1, BLOCK))  # the padding
-        for head in range(heads.kv_heads * heads.group):
-            result = partial_result(partials, heads, token * pieces, head)
-            for piece in range(1, min(pieces, step.positions[token] // SEGMENT + 1)):
-                fold(result, partial_result(partials, heads, token * pieces + piece, head), size)
-            scale = float32(1) / result[size + 1]
-            for i in range(heads.size):
-                row(out, token)[head * heads.size + i] = result[i] * scale
+    scores: Floats  # (MOST_QUERIES, SEGMENT)
+    results: Floats  # (MOST_QUERIES, padded_size + BLOCK)
+    visible: Words  # (MOST_QUERIES,): how many of the segment's positions each query may see
+    queries: Floats  # (the job's queries + MOST_QUERIES, padded_size)
 
 
 def attention_kernels(cache_dtype: str) -> list[Callable[..., Any]]:
@@ -125,103 +66,137 @@ def attention_kernels(cache_dtype: str) -> list[Callable[..., Any]]:
                 store(keys + i * PAGE + slot, minimum(maximum(load(key + i, 1), -limit), limit))
                 store(values + i, minimum(maximum(load(value + i, 1), -limit), limit))
 
-    @inline
-    def attend_segment(
-        results: Floats,
-        scores: Floats,
-        q: Floats,
-        queries: int,
-        visible: Floats,
-        pages: Ints,
-        heads: Heads,
-        kv_head: int,
-    ) -> None:
-        """Partial results for a register tile of queries, each of which sees `visible[query]` positions."""
-        size, length = heads.padded_size, 0
-        for query in range(queries):
-            length = max(length, int(visible[query]))
-        for start in range(0, length, PAGE):
-            keys = keys_of(pages, heads, kv_head, start)
-            for lane in range(0, PAGE, TILE_LANES):
-                upcoming = keys_of(pages, heads, kv_head, min(start + PAGE, length - 1))
-                total = accumulate(
-                    zeros(queries, TILE_LANES),
-                    q,
-                    size,
-                    keys + lane,
-                    PAGE,
-                    heads.size,
-                    queries,
-                    upcoming + lane,
-                )
-                store(scores + start + lane, total, SEGMENT)
-        for query in range(queries):
-            summary = results + query * (size + BLOCK) + size
-            weigh(scores + query * SEGMENT, int(visible[query]), (length + PAGE - 1) // PAGE * PAGE, summary)
-        for lane in range(0, size, TILE_LANES):
-            total = zeros(queries, TILE_LANES)
-            for start in range(0, length, PAGE):
-                values = keys_of(pages, heads, kv_head, start) + heads.size * PAGE + lane
-                upcoming = (
-                    keys_of(pages, heads, kv_head, min(start + PAGE, length - 1)) + heads.size * PAGE + lane
-                )
-                total = accumulate(
-                    total, scores + start, SEGMENT, values, size, min(PAGE, length - start), queries, upcoming
-                )
-            store(results + lane, total, size + BLOCK)
-
     def attend(job: Job, partials: Rows, q: Rows, heads: Heads, step: Step) -> None:
         """One span against one KV head, which is read once for all the query heads that share it."""
         span, size, pieces = read(Span, step.spans, job.first), heads.padded_size, step.pieces[0]
         kv_head, piece = divmod(job.part, pieces)
-        count = (span.last - span.first) * heads.group  # queries
-        scores = job.scratch  # (MOST_QUERIES, SEGMENT)
-        results = scores + MOST_QUERIES * SEGMENT  # (MOST_QUERIES, size + BLOCK)
-        visible = results + MOST_QUERIES * (size + BLOCK)  # (MOST_QUERIES,)
-        queries = visible + BLOCK  # (count + MOST_QUERIES, size)
-
-        end = 0
+        scratch, count, end = carve(job.scratch, size), (span.last - span.first) * heads.group, 0
         for query in range(count):
-            token, head = span.first + query // heads.group, kv_head * heads.group + query % heads.group
+            token, head = token_and_head(span, heads, kv_head, query)
             for i in range(heads.size):
-                queries[query * size + i] = row(q, token)[head * heads.size + i] * heads.scale
+                scratch.queries[query * size + i] = row(q, token)[head * heads.size + i] * heads.scale
             clear(partial_result(partials, heads, token * pieces + piece, head), size)
             end = max(end, step.positions[token] + 1)
+        if pieces > 1:
+            end = min(end, (piece + 1) * SEGMENT)
 
-        for start in range(piece * SEGMENT, end if pieces == 1 else min(end, (piece + 1) * SEGMENT), SEGMENT):
-            pages, first = span.pages + start // PAGE, 0
-            while first < count:
-                tile = FLOAT_TILE_ROWS if count - first > FEW_QUERIES else FEW_QUERIES
-                for i in range(tile):  # a query past the end sees nothing
-                    seen = (
-                        step.positions[span.first + (first + i) // heads.group] + 1
-                        if first + i < count
-                        else 0
-                    )
-                    visible[i] = min(max(seen - start, 0), SEGMENT)
-                if tile == FEW_QUERIES:
-                    attend_segment(
-                        results, scores, queries + first * size, FEW_QUERIES, visible, pages, heads, kv_head
-                    )
+        for start in range(piece * SEGMENT, end, SEGMENT):
+            pages = span.pages + start // PAGE
+            for first in range(0, count, FLOAT_TILE_ROWS):
+                queries = min(FLOAT_TILE_ROWS, count - first)
+                for i in range(FLOAT_TILE_ROWS):  # a row of the register tile that has no query sees nothing
+                    token, _ = token_and_head(span, heads, kv_head, first + i)
+                    scratch.visible[i] = min(max(step.positions[token] + 1 - start, 0), SEGMENT) if i < queries else 0
+                if queries <= FEW_QUERIES:
+                    attend_segment(scratch, first, FEW_QUERIES, pages, heads, kv_head)
                 else:
-                    attend_segment(
-                        results,
-                        scores,
-                        queries + first * size,
-                        FLOAT_TILE_ROWS,
-                        visible,
-                        pages,
-                        heads,
-                        kv_head,
-                    )
-                for query in range(first, min(first + tile, count)):
-                    token, head = (
-                        span.first + query // heads.group,
-                        kv_head * heads.group + query % heads.group,
-                    )
-                    if visible[query - first]:
+                    attend_segment(scratch, first, FLOAT_TILE_ROWS, pages, heads, kv_head)
+                for i in range(queries):
+                    if scratch.visible[i]:
+                        token, head = token_and_head(span, heads, kv_head, first + i)
                         result = partial_result(partials, heads, token * pieces + piece, head)
-                        fold(result, results + (query - first) * (size + BLOCK), size)
-                first += tile
+                        fold(result, scratch.results + i * (size + BLOCK), size)
+
+    @inline
+    def attend_segment(scratch: Scratch, first: int, queries: int, pages: Ints, heads: Heads, kv_head: int) -> None:
+        """Partial results for one register tile of queries."""
+        size, length = heads.padded_size, 0
+        for i in range(queries):
+            length = max(length, scratch.visible[i])
+
+        q = scratch.queries + first * size
+        next_page = PAGE * (heads.size + size)  # usually it follows in memory, so that is where to prefetch
+        for start in range(0, length, PAGE):  # scores = q @ keys
+            keys = keys_of(pages, heads, kv_head, start)
+            for lane in range(0, PAGE, TILE_LANES):
+                total = accumulate(zeros(queries, TILE_LANES), queries, q, size, keys + lane, PAGE, heads.size, next_page)
+                store(scratch.scores + start + lane, total, SEGMENT)
+
+        for i in range(queries):
+            summary = scratch.results + i * (size + BLOCK) + size
+            weigh(scratch.scores + i * SEGMENT, scratch.visible[i], -(-length // PAGE) * PAGE, summary)
+
+        for lane in range(0, size, TILE_LANES):  # results = weights @ values
+            total = zeros(queries, TILE_LANES)
+            for start in range(0, length, PAGE):
+                values, depth = keys_of(pages, heads, kv_head, start) + heads.size * PAGE, min(PAGE, length - start)
+                total = accumulate(total, queries, scratch.scores + start, SEGMENT, values + lane, size, depth, next_page)
+            store(scratch.results + lane, total, size + BLOCK)
 
     return [remember, attend, combine]
+
+
+def combine(job: Job, out: Rows, partials: Rows, heads: Heads, step: Step) -> None:
+    """Fold each token's pieces, and divide by the total weight."""
+    size, pieces = heads.padded_size, step.pieces[0]
+    for token in range(job.first, job.last):
+        store(row(out, token) + (out.stride - BLOCK), zeros(1, BLOCK))  # the padding
+        for head in range(heads.kv_heads * heads.group):
+            result = partial_result(partials, heads, token * pieces, head)
+            for piece in range(1, min(pieces, step.positions[token] // SEGMENT + 1)):
+                fold(result, partial_result(partials, heads, token * pieces + piece, head), size)
+            scale = float32(1) / result[size + 1]
+            for i in range(heads.size):
+                row(out, token)[head * heads.size + i] = result[i] * scale
+
+
+@inline
+def accumulate(total: Vector, rows: int, a: Floats, a_stride: int, b: Any, b_stride: int, depth: int, ahead: int) -> Vector:
+    """total + a @ b, for a (rows, depth) and b (depth, TILE_LANES)."""
+    for i in range(depth):
+        prefetch(b + i * b_stride + ahead)
+        total = fma(load(a + i, 1, rows, a_stride), load(b + i * b_stride, TILE_LANES), total)
+    return total
+
+
+@inline
+def weigh(scores: Floats, visible: int, length: int, summary: Floats) -> None:
+    """Turn the first `visible` scores into e^(score - top), the rest into 0; note the top and the total."""
+    for i in range(visible, length):
+        scores[i] = -math.inf
+    largest, total = zeros(1, PAGE) + NO_SCORE, zeros(1, PAGE)
+    for i in range(0, length, PAGE):
+        largest = maximum(largest, load(scores + i, PAGE))
+    top = max_lanes(largest)
+    for i in range(0, length, PAGE):
+        weights = exp(load(scores + i, PAGE) - top)
+        store(scores + i, weights)
+        total = total + weights
+    store(summary, top)
+    store(summary + 1, sum_lanes(total))
+
+
+@inline
+def fold(result: Floats, later: Floats, size: int) -> None:
+    """Add a later partial result. Weights are relative to the top score, so both move to the common top."""
+    old_top, new_top = load(result + size, 1), load(later + size, 1)
+    top = maximum(old_top, new_top)
+    old, new = exp(old_top - top), exp(new_top - top)
+    for i in range(0, size, BLOCK):
+        store(result + i, fma(load(later + i, BLOCK), new, load(result + i, BLOCK) * old))
+    store(result + size, top)
+    store(result + size + 1, fma(load(later + size + 1, 1), new, load(result + size + 1, 1) * old))
+
+
+@inline
+def clear(result: Floats, size: int) -> None:
+    for i in range(0, size, BLOCK):
+        store(result + i, zeros(1, BLOCK))
+    result[size], result[size + 1] = NO_SCORE, 0
+
+
+@inline
+def partial_result(partials: Rows, heads: Heads, index: int, head: int) -> Floats:
+    return row(partials, index) + head * (heads.padded_size + 2)
+
+
+@inline
+def token_and_head(span: Span, heads: Heads, kv_head: int, query: int) -> tuple[int, int]:
+    return span.first + query // heads.group, kv_head * heads.group + query % heads.group
+
+
+@inline
+def carve(memory: Floats, size: int) -> Scratch:
+    results = memory + MOST_QUERIES * SEGMENT
+    visible = results + MOST_QUERIES * (size + BLOCK)
+    return Scratch(memory, results, as_words(visible), visible + BLOCK)

@@ -5,16 +5,16 @@ from numba import float32
 from ....quant import BLOCK
 from ..abi import Floats, Ints
 from .language import as_words
-from .simd import exp, load, store
+from .simd import exp, load, max_lanes, scalar, store
 
 
 def softmax(values: Floats, count: int, largest: float, temperature: float) -> None:
     """Turn logits into probabilities, in place. The array is padded to a multiple of 32."""
+    total = float32(0)
     for i in range(0, count, BLOCK):
         store(values + i, exp(load(values + i, BLOCK) / temperature - largest / temperature))
-    total = float32(0)
-    for i in range(count):
-        total += values[i]
+        for token in range(i, min(i + BLOCK, count)):
+            total += values[token]
     for i in range(0, count, BLOCK):
         store(values + i, load(values + i, BLOCK) / total)
 
@@ -22,10 +22,11 @@ def softmax(values: Floats, count: int, largest: float, temperature: float) -> N
 def gather_candidates(candidates: Ints, probabilities: Floats, count: int, cutoff: float) -> int:
     """List the tokens that reach the cutoff, as integers that sort by falling probability, then by id."""
     found = 0
-    for token in range(count):
-        if probabilities[token] >= cutoff:
-            candidates[found] = (0x7FFFFFFF - as_words(probabilities)[token]) << 32 | token
-            found += 1
+    for i in range(0, count, BLOCK):
+        if scalar(max_lanes(load(probabilities + i, BLOCK))) >= cutoff:
+            for token in range(i, min(i + BLOCK, count)):
+                candidates[found] = (0x7FFFFFFF - as_words(probabilities)[token]) << 32 | token
+                found += probabilities[token] >= cutoff  # not an `if`, which the CPU could not predict
     return found
 
 

@@ -6,9 +6,10 @@ for *jobs* to finish, never for each other, so one that is asleep or slow to arr
 """
 
 from ..abi import COUNTER_STRIDE, Instruction, Ints, Team
-from .language import atomic_add, atomic_read, call, compare_and_swap, inline, read
+from .language import atomic_add, atomic_read, call, compare_and_swap, inline, prefetch, read
 from .simd import pause
 
+LOOK_AHEAD = 8192  # bytes
 SPINS = 2000  # some tens of microseconds; after that, the wait is for a thread that needs this core
 IDLE_TURNS = SPINS + 2000  # about a millisecond; after that, no next step is coming soon
 
@@ -44,38 +45,74 @@ def follow(team: Team, me: int) -> None:
 @inline
 def walk(team: Team, me: int) -> int:
     """Do jobs until none is left to claim. They are numbered through the step; returns their count."""
-    scratch = team.scratch + me * team.scratch_stride
     first_job = 0
+    needed = 0  # jobs that must be done before the present instruction starts
+    unreported = 0  # jobs that this thread has done, and not yet added to the team's count
     for index in range(team.length):
         instruction = read(Instruction, team.program, index)
-        rows, parts, rows_per_job = instruction.rows[0], instruction.parts[0], instruction.rows_per_job
-        jobs = (rows + rows_per_job - 1) // rows_per_job * parts
+        jobs = -(-instruction.rows[0] // instruction.rows_per_job) * instruction.parts[0]
         if instruction.waits:
-            wait_until(team, team.done, first_job)
-        finished = 0
-        for neighbour in range(team.threads):
-            owner = (me + neighbour) % team.threads
-            start = first_job + (jobs * owner + team.threads - 1) // team.threads
-            stop = first_job + (jobs * (owner + 1) + team.threads - 1) // team.threads
-            while start < stop:
-                job = claim(team.next_job + owner * COUNTER_STRIDE, start, stop)
-                if job < 0:
-                    break
-                chunk, part = divmod(job - first_job, parts)
-                first = chunk * rows_per_job
-                call(
-                    instruction.kernel,
-                    instruction.arguments,
-                    first,
-                    min(first + rows_per_job, rows),
-                    part,
-                    scratch,
-                )
-                finished += 1
-        if finished:
-            atomic_add(team.done, finished)
+            needed = first_job
+        if jobs > 1:
+            report(team, unreported)
+            wait_until(team, team.done, needed)
+            unreported = take_jobs(team, me, me, instruction, first_job, jobs)
+            look_ahead(team, me, instruction)
+            for neighbour in range(1, team.threads):
+                unreported += take_jobs(team, me, (me + neighbour) % team.threads, instruction, first_job, jobs)
+            if me != 0:
+                unreported = report(team, unreported)
+        elif jobs == 1 and me == 0:
+            # A word between cores costs more than one token's norm. The leader does such jobs without one.
+            wait_until(team, team.done, needed - unreported)
+            do_job(team, me, instruction, 0)
+            unreported += 1
         first_job += jobs
+    report(team, unreported)
     return first_job
+
+
+@inline
+def take_jobs(team: Team, me: int, owner: int, instruction: Instruction, first_job: int, jobs: int) -> int:
+    """Do what is left of one thread's run, and tell how many jobs that was."""
+    start, stop = first_job + share(team, owner, jobs), first_job + share(team, owner + 1, jobs)
+    taken = 0
+    while start < stop:
+        job = claim(team.next_job + owner * COUNTER_STRIDE, start, stop)
+        if job < 0:
+            break
+        do_job(team, me, instruction, job - first_job)
+        taken += 1
+    return taken
+
+
+@inline
+def share(team: Team, thread: int, count: int) -> int:
+    """Where a thread's run starts."""
+    return (count * thread + team.threads - 1) // team.threads
+
+
+@inline
+def do_job(team: Team, me: int, instruction: Instruction, job: int) -> None:
+    chunk, part = divmod(job, instruction.parts[0])
+    first = chunk * instruction.rows_per_job
+    last = min(first + instruction.rows_per_job, instruction.rows[0])
+    call(instruction.kernel, instruction.arguments, first, last, part, team.scratch + me * team.scratch_stride)
+
+
+@inline
+def look_ahead(team: Team, me: int, instruction: Instruction) -> None:
+    """Keep memory busy between matmuls: start fetching this thread's run of the next one."""
+    start = instruction.next_tiles + share(team, me, instruction.next_tile_count) * instruction.next_tile_bytes
+    for line in range(0, min(LOOK_AHEAD, instruction.next_tile_bytes), 64):
+        prefetch(start + line)
+
+
+@inline
+def report(team: Team, jobs: int) -> int:
+    if jobs:
+        atomic_add(team.done, jobs)
+    return 0
 
 
 @inline
