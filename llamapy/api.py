@@ -1,8 +1,9 @@
 """What programs call: `load`, the `Model` that it returns, and `export`."""
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from numbers import Integral
+from numbers import Integral, Number
 from pathlib import Path
 from typing import Any, Self, overload
 
@@ -39,19 +40,18 @@ class Stream(Iterator[str]):
     """Text as it is generated. Closing or dropping the stream cancels the rest."""
 
     def __init__(self, engine: Engine, request: Request) -> None:
-        self._request, self._prompt_length = request, len(request.tokens)
-        self._pieces = self._generate(engine, request)
-
-    @staticmethod
-    def _generate(engine: Engine, request: Request) -> Generator[str, None, None]:
-        with engine.serving([request]) as (pieces,):
-            yield from pieces
+        self._engine, self._request, self._prompt_length = engine, request, len(request.tokens)
+        engine.submit(request)
 
     def __next__(self) -> str:
-        return next(self._pieces)
+        if piece := self._engine.next_piece(self._request):
+            return piece
+        raise StopIteration
 
     def close(self) -> None:
-        self._pieces.close()
+        self._request.cancel()
+
+    __del__ = close
 
     @property
     def tokens(self) -> list[int]:
@@ -121,9 +121,8 @@ class Model:
         self.threads = choose_threads(threads, sum(map(conversion.nbytes, source.tensors)))
         self.weights = conversion.weights()
         self._stop_ids = frozenset(source.stop_ids)
-        self._engine: Engine | None = Engine(
-            self.config, self.weights, self.tokenizer.vocab_size, self.threads
-        )
+        engine = Engine(self.config, self.weights, self.tokenizer.vocab_size, self.threads)
+        self._engine: Engine | None = engine
 
     @overload
     def generate(self, prompt: Prompt, *arguments: Any, **options: Any) -> Completion: ...
@@ -131,38 +130,53 @@ class Model:
     def generate(self, prompt: list[Prompt], *arguments: Any, **options: Any) -> list[Completion]: ...
     def generate(self, prompt: Any, *arguments: Any, **options: Any) -> Any:
         """Continue a prompt, or a list of prompts as one batch. The options are those of `stream`."""
-        many = isinstance(prompt, list | tuple) and not (prompt and isinstance(prompt[0], Integral))
-        requests = [self._request(one, *arguments, **options) for one in (prompt if many else [prompt])]
-        lengths = [len(request.tokens) for request in requests]
-        with self._open_engine().serving(requests) as streams:
-            texts = ["".join(stream) for stream in streams]
-        done = [
-            Completion(text, request.tokens[length:], str(request.finish_reason))
-            for text, request, length in zip(texts, requests, lengths, strict=True)
-        ]
+        many = isinstance(prompt, list | tuple) and not (prompt and isinstance(prompt[0], Number))
+        with ExitStack() as stack:
+            streams = [
+                stack.enter_context(closing(self.stream(one, *arguments, **options)))
+                for one in (prompt if many else [prompt])
+            ]
+            done = [Completion("".join(s), s.tokens, str(s.finish_reason)) for s in streams]
         return done if many else done[0]
 
-    def stream(self, prompt: Prompt, *arguments: Any, **options: Any) -> Stream:
+    def stream(
+        self,
+        prompt: Prompt,
+        max_tokens: int | None = 256,
+        temperature: float = 1.0,
+        top_p: float = 0.9,
+        seed: int | None = None,
+        stop: str | Sequence[str] = (),
+        ignore_eos: bool = False,
+    ) -> Stream:
         """The continuation, in strings that join to `generate`'s text."""
-        return Stream(self._open_engine(), self._request(prompt, *arguments, **options))
+        stop = [stop] if isinstance(stop, str) else list(stop or ())
+        if not all(isinstance(string, str) and string for string in stop):
+            raise Error("each stop string must be a string, and not empty")
+        tokens = self.prompt_tokens(prompt)
+        limit = self.context + 1  # the last position's logits still give a token, which is never fed back
+        if max_tokens is not None:
+            limit = min(limit, len(tokens) + _whole_number("max_tokens", max_tokens, 0))
+        sampler, text = Sampler(temperature, top_p, seed), TextStream(self.tokenizer, tokens, stop)
+        request = Request(tokens, limit, sampler, frozenset() if ignore_eos else self._stop_ids, text)
+        return Stream(self._open_engine(), request)
 
     def logits(self, token_ids: Sequence[int]) -> np.ndarray:
         """float32, (len(token_ids), vocab_size): row i scores the token that follows the first i + 1."""
-        return self._open_engine().logits(self._fitting(checked_ids(token_ids, self.config.vocab_size)))
+        return self._open_engine().logits(self._checked(token_ids))
 
     def prompt_tokens(self, prompt: Prompt) -> list[int]:
-        """The ids that generation starts from. Text gets BOS if the model expects it; ids are used as given."""
-        if not isinstance(prompt, str):
-            tokens = checked_ids(prompt, self.config.vocab_size)
-        elif len(prompt) > self.context * MOST_CHARACTERS_PER_TOKEN:
-            raise Error(
-                f"the prompt has {len(prompt):,} characters, far beyond a context of {self.context} tokens"
-            )
-        else:
-            tokens = self.tokenizer.encode(prompt, bos=self.tokenizer.adds_bos or not prompt)
+        """The ids that generation starts from. Text gets BOS if the model expects it; ids never do."""
+        if isinstance(prompt, str):
+            if len(prompt) > self.context * MOST_CHARACTERS_PER_TOKEN:
+                raise Error(
+                    f"the prompt has {len(prompt):,} characters, but the context holds {self.context} tokens"
+                )
+            prompt = self.tokenizer.encode(prompt, bos=self.tokenizer.adds_bos or not prompt)
+        tokens = self._checked(prompt)
         if not tokens:
             raise Error("the prompt has no tokens, and no BOS to start from; give a prompt")
-        return self._fitting(tokens)
+        return tokens
 
     def close(self) -> None:
         if self._engine:
@@ -176,34 +190,9 @@ class Model:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _request(
-        self,
-        prompt: Prompt,
-        max_tokens: int | None = 256,
-        temperature: float = 1.0,
-        top_p: float = 0.9,
-        seed: int | None = None,
-        stop: str | Sequence[str] = (),
-        ignore_eos: bool = False,
-    ) -> Request:
-        stop = [stop] if isinstance(stop, str) else list(stop or ())
-        if not all(isinstance(string, str) and string for string in stop):
-            raise Error("each stop string must be a string, and not empty")
-        tokens = self.prompt_tokens(prompt)
-        # The last position's logits still give a token, which is never fed back.
-        limit = self.context + 1
-        if max_tokens is not None:
-            limit = min(limit, len(tokens) + _whole_number("max_tokens", max_tokens, 0))
-        stop_ids = frozenset() if ignore_eos else self._stop_ids
-        return Request(
-            tokens,
-            limit,
-            Sampler(temperature, top_p, seed),
-            stop_ids,
-            TextStream(self.tokenizer, tokens, stop),
-        )
-
-    def _fitting(self, tokens: list[int]) -> list[int]:
+    def _checked(self, token_ids: Sequence[int]) -> list[int]:
+        """Kernels check no bounds, so every token passes through here."""
+        tokens = checked_ids(token_ids, self.config.vocab_size)
         if len(tokens) > self.context:
             raise Error(
                 f"the prompt has {len(tokens)} tokens, but the context holds {self.context}; shorten it"

@@ -23,7 +23,7 @@ def encode(values: np.ndarray, format: Format) -> np.ndarray:
     if any(size % BLOCK for size in values.shape):
         values = np.pad(values, [(0, -size % BLOCK) for size in values.shape])
     if not format.quantized:
-        return tile(format, _narrowed(values, format.element)).view(np.uint8).ravel()
+        return tile(format, _narrowed(values, format.value_type)).view(np.uint8).ravel()
     values = _narrowed(values, np.float32)
     codes, scales = np.empty(values.shape, np.uint8), np.empty(values.size // BLOCK, np.float32)
     load_libraries("quantize")["quantize"].call(f"quantize_{format.name}", codes, scales, values, len(scales))

@@ -2,8 +2,6 @@
 
 import threading
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -49,6 +47,10 @@ class Request:
         self.pieces.append(self.text.flush())
         self.finish_reason = reason
 
+    def cancel(self) -> None:
+        """Only a mark, which the next step acts on: the garbage collector may call this during a step."""
+        self.finish_reason = self.finish_reason or "cancelled"
+
 
 class Engine:
     """Any thread that needs a request's next piece runs a step, and that step serves all requests."""
@@ -65,18 +67,22 @@ class Engine:
         self._running: list[Request] = []
         self._lock = threading.Lock()
 
-    @contextmanager
-    def serving(self, requests: list[Request]) -> Iterator[list[Iterator[str]]]:
-        """Each request's text, as it comes. Leaving the block cancels those that have not finished."""
-        try:
-            for request in requests:
-                if len(request.tokens) >= request.length_limit:
-                    request.finish("length")
-            self._waiting.extend(requests)
-            yield [self._pieces(request) for request in requests]
-        finally:
-            for request in requests:  # only a mark: the garbage collector may get here during a step
-                request.finish_reason = request.finish_reason or "cancelled"
+    def submit(self, request: Request) -> None:
+        if len(request.tokens) >= request.length_limit:
+            request.finish("length")
+        else:
+            self._waiting.append(request)
+
+    def next_piece(self, request: Request) -> str:
+        """More of a submitted request's text, or nothing when it is all out."""
+        while not request.finish_reason or request.pieces:
+            if not request.pieces:
+                self.step()
+            elif piece := request.pieces.popleft():
+                return piece
+        if request.error:
+            raise request.error
+        return ""
 
     def step(self) -> None:
         with self._lock:
@@ -111,15 +117,6 @@ class Engine:
     def close(self) -> None:
         with self._lock:
             self._backend.close()
-
-    def _pieces(self, request: Request) -> Iterator[str]:
-        while not request.finish_reason or request.pieces:
-            if not request.pieces:
-                self.step()
-            elif piece := request.pieces.popleft():
-                yield piece
-        if request.error:
-            raise request.error
 
     def _schedule(self) -> tuple[list[Entry], list[tuple[Request, Entry]]]:
         """Fill a batch with tokens that are not yet computed. Also gives each request's last entry."""

@@ -8,8 +8,8 @@ of its own, and a product needs no sum across lanes.
 
 from dataclasses import dataclass
 from functools import cached_property
+from importlib import import_module
 
-import ml_dtypes
 import numpy as np
 
 BLOCK = 32
@@ -32,13 +32,18 @@ class Format:
 
     name: str
     bits: int
-    element: type  # a float, or a byte that holds one or two codes
+    element: type  # a float's bits, or a byte that holds one or two codes
     group: int  # how many elements of one row lie side by side
     zero_point: int = 0
 
     @property
     def quantized(self) -> bool:
         return self.element is np.uint8
+
+    @property
+    def value_type(self) -> type:
+        """What the elements mean. NumPy has no bfloat16, and the library that adds it is slow to import."""
+        return import_module("ml_dtypes").bfloat16 if self.name == "bf16" else self.element
 
     @cached_property
     def block(self) -> np.dtype:
@@ -53,7 +58,7 @@ class Format:
 
 F32 = Format("f32", 32, np.float32, group=1)
 F16 = Format("f16", 16, np.float16, group=1)
-BF16 = Format("bf16", 16, ml_dtypes.bfloat16, group=2)
+BF16 = Format("bf16", 16, np.uint16, group=2)
 Q8_0 = Format("q8_0", 8, np.uint8, group=4, zero_point=128)
 Q4_0 = Format("q4_0", 4, np.uint8, group=4, zero_point=8)
 FORMATS = {format.name: format for format in (F32, F16, BF16, Q8_0, Q4_0)}
@@ -91,7 +96,7 @@ def untile(format: Format, tiles: np.ndarray) -> tuple[np.ndarray, np.ndarray | 
     """The exact inverse of `tile`."""
     rows = len(tiles) * BLOCK
     groups = _groups(format, tiles["values"])[..., 0].transpose(0, 3, 1, 2)  # (tile, row, block, group)
-    values = np.ascontiguousarray(groups).view(format.element)
+    values: np.ndarray = np.ascontiguousarray(groups).view(format.value_type)
     if format.bits == 4:
         values = np.concatenate([values & 15, values >> 4], axis=-1)
     scales = tiles["scales"].transpose(0, 2, 1).reshape(rows, -1) if format.quantized else None

@@ -2,7 +2,6 @@
 
 import math
 import os
-from numbers import Integral, Real
 
 import numpy as np
 
@@ -11,6 +10,7 @@ from .errors import Error
 from .quant import padded
 
 MASK_64 = 2**64 - 1
+NUMBER = int, float, np.integer, np.floating
 
 
 class Random:
@@ -32,11 +32,11 @@ class Random:
 
 class Sampler:
     def __init__(self, temperature: float, top_p: float, seed: int | None) -> None:
-        if not (isinstance(temperature, Real) and 0 <= temperature < 1e38):
+        if not (isinstance(temperature, NUMBER) and 0 <= temperature < 1e38):
             raise Error(f"the temperature is {temperature!r}, but must be a number from 0 up")
-        if not (isinstance(top_p, Real) and 0 <= top_p <= 1):
+        if not (isinstance(top_p, NUMBER) and 0 <= top_p <= 1):
             raise Error(f"top_p is {top_p!r}, but must be a number from 0 to 1")
-        if not (seed is None or isinstance(seed, Integral)):
+        if not (seed is None or isinstance(seed, int | np.integer)):
             raise Error(f"the seed is {seed!r}, but must be a whole number")
         self._temperature, self._top_p, self._random = float(temperature), float(top_p), Random(seed)
 
@@ -69,7 +69,7 @@ class Workspace:
     """The compiled loops of `kernels/sampling.py`, and their memory. Samplers take turns with it."""
 
     def __init__(self, vocab_size: int) -> None:
-        self.kernels = load_libraries("sampling")["sampling"]
+        self.kernels = load_libraries("common")["common"]
         self.probabilities = np.zeros(padded(vocab_size), np.float32)
         self.candidates = np.zeros(vocab_size, np.int64)
         self.addresses = self.probabilities.ctypes.data, self.candidates.ctypes.data

@@ -41,7 +41,8 @@ def main(options: Namespace) -> None:
     lines = {
         "prefill": f"{prefill:,.0f} tokens/s ({prompt_tokens} tokens)",
         "decode": f"{decode:,.1f} tokens/s ({new_tokens} tokens)",
-        "memory": f"decode reads {read / 1e9:.1f} GB/s, {read / bandwidth:.0%} of this machine's {bandwidth / 1e9:.1f} GB/s",
+        "memory": f"decode reads {read / 1e9:.1f} GB/s",
+        "limit": f"this machine reads {bandwidth / 1e9:.1f} GB/s; decode reaches {read / bandwidth:.0%}",
         "kernels": f"{kernels}, {model.threads} thread{'s' * (model.threads > 1)}",
     }
     print_report(options, facts, lines)

@@ -55,12 +55,14 @@ def main(options: Namespace) -> None:
     lines = {
         "format": f"{source.kind}, {megabytes(file_bytes)}",
         "parameters": f"{parameters:,}, {'tied' if config.tied_classifier else 'separate'} classifier",
-        "shape": f"{config.n_layers} layers, dim {config.dim}, hidden {config.hidden_dim}, vocabulary {config.vocab_size}",
-        "attention": f"{config.n_heads} heads of {config.head_size}, {config.n_kv_heads} KV heads, RoPE base {config.rope_theta:g}",
+        "shape": f"{config.n_layers} layers, dim {config.dim}, hidden {config.hidden_dim}",
+        "vocabulary": f"{config.vocab_size}",
+        "attention": f"{config.n_heads} heads of {config.head_size}, {config.n_kv_heads} KV heads",
+        "RoPE base": f"{config.rope_theta:g}",
         "weights": ", ".join(f"{megabytes(size)} of {name}" for name, size in formats.most_common()),
         "tokenizer": f"{tokenizer.kind}, {tokenizer.vocab_size} tokens, stops at {source.stop_ids}",
         "context": f"{context} tokens, {token_bytes / 1e3:,.1f} kB of {cache_layers[0].dtype} KV cache each",
-        "memory": f"{megabytes(formats.total())} of weights, and up to {megabytes(cache_bytes)} of KV cache a sequence",
+        "memory": f"{megabytes(formats.total())}, and {megabytes(cache_bytes)} more for a full context",
         "kernels": f"{target.instruction_set} on {target.cpu}, {threads} thread{'s' * (threads > 1)}",
     }
     print_report(options, facts, lines)

@@ -14,7 +14,7 @@ from ..errors import Error
 from ..model import Config
 from ..quant import F32, FORMATS, Format, Matrix, padded
 from ..tokenizer import KINDS
-from .checkpoint import Checkpoint, StoredTensor, tensor_shapes, valid_id
+from .checkpoint import Checkpoint, StoredTensor, tensor_shapes, valid_id, valid_ids
 from .diagnose import check_size
 from .tokenizer_files import fitting_tokenizer
 
@@ -73,7 +73,7 @@ def _checkpoint(
         tokenizer = KINDS[entry["kind"]](section(entry["offset"], entry["size"]).tobytes())
     tokenizer.bos_id, tokenizer.eos_id = (valid_id(entry[key], tokenizer) for key in ("bos_id", "eos_id"))
     tokenizer.adds_bos = bool(entry["adds_bos"])
-    stop_ids = [token for token in header["stop_ids"] if valid_id(token, tokenizer) is not None]
+    stop_ids = valid_ids(header["stop_ids"], tokenizer)
     kind = f"llamapy version {VERSION}"
     return Checkpoint(kind, [path], config, tensors, tokenizer, stop_ids, dict(header["metadata"]))
 

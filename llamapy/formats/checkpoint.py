@@ -64,3 +64,7 @@ def tensor_shapes(config: Config) -> Iterator[tuple[str, tuple[int, ...]]]:
 def valid_id(token: Any, tokenizer: Tokenizer) -> int | None:
     """A special id from a file, or None if the file's value is no token."""
     return token if type(token) is int and 0 <= token < tokenizer.vocab_size else None
+
+
+def valid_ids(tokens: list[Any], tokenizer: Tokenizer) -> list[int]:
+    return sorted({token for token in tokens if valid_id(token, tokenizer) is not None})

@@ -13,7 +13,7 @@ _FOREIGN = {
     rb"(?s)PK\x03\x04|\x1f\x8b\x08|.{257}ustar": "an archive; unpack it first",
     rb"lmgg|fmgg|tjgg": "a GGML file from before GGUF, which llamapy does not read",
     rb"ak42": "a big-endian llama2.c file, or one with its magic misspelt; export it again",
-    rb"(?i)\s*<(!doctype|html)": "a web page; download from the /resolve/ address, not /blob/, or log in first",
+    rb"(?i)\s*<(!doctype|html)": "a web page; use the /resolve/ address, not /blob/, or log in first",
 }
 
 

@@ -1,6 +1,7 @@
 """Hugging Face folders: `config.json`, safetensors weights and a tokenizer."""
 
 import json
+import os
 import re
 from collections.abc import Callable
 from dataclasses import replace
@@ -8,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes  # noqa: F401  (gives NumPy the bfloat16 that safetensors asks for)
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
@@ -15,7 +17,7 @@ from ..errors import Error
 from ..model import Config
 from ..quant import BF16, F16, F32
 from ..tokenizer import HuggingFaceTokenizer, Tokenizer
-from .checkpoint import Checkpoint, StoredTensor, valid_id
+from .checkpoint import Checkpoint, StoredTensor, valid_id, valid_ids
 from .diagnose import about, read_head
 from .tokenizer_files import fitting_tokenizer, read_tokenizer
 
@@ -72,7 +74,7 @@ def read(folder: Path, tokenizer_path: Path | None) -> Checkpoint:
         *_as_list(settings.get("eos_token_id")),
         *_as_list(generation.get("eos_token_id")),
     ]
-    stop_ids = sorted({token for token in ends if valid_id(token, tokenizer) is not None})
+    stop_ids = valid_ids(ends, tokenizer)
 
     template = _read_text(folder / "chat_template.jinja") or tokenizer_settings.get("chat_template")
     metadata = {"origin": "huggingface", "chat_template": template, "generation_config": generation}
@@ -196,19 +198,22 @@ def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def _read_text(path: Path) -> str:
-    """Nothing, if there is no such file."""
+def _read_text(path: Path) -> str | None:
+    if not os.path.lexists(path):  # a dangling link is a missing download, and no absent setting
+        return None
     with about(path):
         try:
-            return path.read_text(encoding="utf-8-sig") if path.is_symlink() or path.exists() else ""
+            return path.read_text(encoding="utf-8-sig")
         except UnicodeDecodeError:
             raise Error("the file must be UTF-8 text") from None
 
 
 def _read_json(path: Path) -> dict[str, Any]:
+    """No settings, if there is no such file."""
+    text = _read_text(path)
     with about(path):
         try:
-            content = json.loads(_read_text(path) or "{}")
+            content = {} if text is None else json.loads(text)
         except (ValueError, RecursionError) as error:
             read_head(path)
             raise Error(f"this is not valid JSON ({error})") from None

@@ -23,6 +23,8 @@ _NEEDED = [
 
 
 def download(hub_id: str, progress: Progress) -> Path:
+    received = 0
+
     class Bar(tqdm):
         """Passes on the count of bytes, and prints nothing."""
 
@@ -30,8 +32,10 @@ def download(hub_id: str, progress: Progress) -> Path:
             super().__init__(*arguments, **options | {"file": io.StringIO(), "disable": False})
 
         def display(self, *_: Any, **__: Any) -> None:
+            nonlocal received
             if self.unit == "B" and self.total:
-                progress("downloading", self.n, self.total)
+                received = max(received, self.n)  # the hub counts twice: bytes transferred, and written
+                progress("downloading", min(received, self.total), self.total)
 
     try:
         return Path(snapshot_download(hub_id, allow_patterns=_NEEDED, tqdm_class=Bar))

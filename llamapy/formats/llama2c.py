@@ -11,7 +11,7 @@ from ..errors import Error
 from ..model import Config
 from ..quant import F32
 from ..tokenizer import Tokenizer
-from .checkpoint import Checkpoint, StoredTensor
+from .checkpoint import Checkpoint, StoredTensor, valid_ids
 from .diagnose import check_size
 from .tokenizer_files import fitting_tokenizer
 
@@ -67,7 +67,7 @@ def read(path: Path, head: bytes, tokenizer_path: Path | None) -> Checkpoint:
 
     tokenizer = _find_tokenizer(path, tokenizer_path, config.vocab_size)
     # These models were trained on texts that only BOS separates, so BOS is how they end one.
-    stop_ids = [token for token in (tokenizer.bos_id, tokenizer.eos_id) if token is not None]
+    stop_ids = valid_ids([tokenizer.bos_id, tokenizer.eos_id], tokenizer)
     kind = f"llama2.c version {version}"
     return Checkpoint(kind, [path], config, tensors, tokenizer, stop_ids, {"origin": "llama2.c"})
 

@@ -32,8 +32,8 @@ def fitting_tokenizer(paths: list[Path], vocab_size: int) -> Tokenizer:
             with about(path):
                 if not 0.9 * vocab_size <= tokenizer.vocab_size <= vocab_size:
                     raise Error(
-                        f"wrong tokenizer: it has {tokenizer.vocab_size} tokens, but the model has {vocab_size};"
-                        " name the right one with -z"
+                        f"wrong tokenizer: it has {tokenizer.vocab_size} tokens, but the model has"
+                        f" {vocab_size}; name the right one with -z"
                     )
         except Error as error:
             problems.append(error)

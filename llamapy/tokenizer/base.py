@@ -48,6 +48,8 @@ class Tokenizer(ABC):
 
 
 def checked_ids(token_ids: Iterable[int], vocab_size: int) -> list[int]:
+    if isinstance(token_ids, bytes | bytearray):
+        raise Error("bytes are neither text nor token ids; decode them first")
     try:
         tokens = [operator.index(token) for token in token_ids]
     except TypeError:

@@ -78,7 +78,8 @@ class ScoredBPE(Tokenizer):
 
 def _parse(data: bytes) -> tuple[list[str], list[float]]:
     """The longest piece's length, then a score, a length and the bytes of each piece, to the file's end."""
-    spellings, scores = [], []
+    spellings: list[str] = []
+    scores: list[float] = []
     longest, offset = int.from_bytes(data[:4], "little"), 4
     while offset + 8 <= len(data):
         score, length = struct.unpack_from("<fI", data, offset)

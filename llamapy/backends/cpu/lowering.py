@@ -18,6 +18,7 @@ from .step import StepMemory
 
 ROWS_PER_JOB = 8  # for the operations that treat each token on its own
 ACTIVATION_BYTES_PER_JOB = 256 << 10  # a matmul job's tokens should stay in the L2 cache
+WHOLE_TILES = 24  # tokens: a multiple of every register tile
 
 
 @dataclass
@@ -101,7 +102,7 @@ class Program:
         rows = step.wanted_count if node.output.wanted_only else step.token_count
         match operation, node.inputs:
             case "matmul", (x, weight, _):
-                tokens_per_job = padded(max(1, ACTIVATION_BYTES_PER_JOB // (4 * x.width)), 8)
+                tokens_per_job = padded(max(1, ACTIVATION_BYTES_PER_JOB // (4 * x.width)), WHOLE_TILES)
                 tiles = constant(padded(weight.shape[0]) // BLOCK)
                 yield Call(f"matmul-{weight.format.name}", operation, arguments, rows, tokens_per_job, tiles)
             case "embed", (table, _):
@@ -121,7 +122,7 @@ class Program:
                 arguments = out, inputs[0], step.heads(cache, node.output.width), inputs[2]
                 yield Call(f"attention-{cache.dtype}", operation, arguments, rows, ROWS_PER_JOB, constant(1))
             case _:
-                yield Call("operators", operation, arguments, rows, ROWS_PER_JOB, constant(1))
+                yield Call("common", operation, arguments, rows, ROWS_PER_JOB, constant(1))
 
     def _argument(self, operand: Any) -> Any:
         """An operand as kernels take it."""

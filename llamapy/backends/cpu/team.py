@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable
 from functools import partial
 from itertools import accumulate
+from queue import SimpleQueue
 
 import numpy as np
 
@@ -26,7 +27,15 @@ class ThreadTeam:
         arguments = np.frombuffer(b"".join(packed), np.uint8)
         addresses = accumulate(map(len, packed), initial=arguments.ctypes.data)
         program = words(
-            Instruction(libraries[c.library].address(c.kernel), address, c.rows, c.rows_per_job, c.parts, c.waits, *c.next_tiles)
+            Instruction(
+                libraries[c.library].address(c.kernel),
+                address,
+                c.rows,
+                c.rows_per_job,
+                c.parts,
+                c.waits,
+                *c.next_tiles,
+            )
             for c, address in zip(calls, addresses, strict=False)
         )
         scratch_stride = padded(scratch_floats)
@@ -45,43 +54,40 @@ class ThreadTeam:
         self._lead = partial(libraries["threads"].function("lead"), words([team]))
 
         # Helpers hold no reference to this object, so that dropping it dismisses them.
-        self._wakeups = [threading.Event() for _ in range(1, threads)]
-        closed = threading.Event()
-        helpers = [
-            threading.Thread(
-                target=_help,
-                args=(partial(libraries["threads"].call, "follow", team, me), wakeup, closed),
-                name=f"llamapy-{me}",
-                daemon=True,
-            )
-            for me, wakeup in enumerate(self._wakeups, 1)
-        ]
-        self.close = weakref.finalize(self, _dismiss, closed, self._wakeups)
-        for helper in helpers:
-            helper.start()
+        follow = partial(libraries["threads"].call, "follow", team)
+        self._helpers = [Helper(partial(follow, me)) for me in range(1, threads)]
+        self.close = weakref.finalize(self, _dismiss, self._helpers)
 
     def run(self) -> None:
-        for wakeup in self._wakeups:
-            if not wakeup.is_set():
-                wakeup.set()
+        for helper in self._helpers:
+            if helper.inbox.empty():
+                helper.inbox.put(True)
         self._lead()
 
 
-def _help(follow: Callable[[], int], wakeup: threading.Event, closed: threading.Event) -> None:
-    while not closed.is_set():
-        wakeup.wait()
-        wakeup.clear()
-        follow()
+class Helper(threading.Thread):
+    def __init__(self, follow: Callable[[], int]) -> None:
+        super().__init__(name="llamapy", daemon=True)
+        self.inbox: SimpleQueue[bool] = SimpleQueue()  # True: steps are coming. False: no more will
+        self._follow = follow
+        self.start()
+
+    def run(self) -> None:
+        while self.inbox.get():
+            self._follow()
 
 
-def _dismiss(closed: threading.Event, wakeups: list[threading.Event]) -> None:
-    closed.set()
-    for wakeup in wakeups:
-        wakeup.set()
+def _dismiss(helpers: list[Helper]) -> None:
+    for helper in helpers:
+        helper.inbox.put(False)
+    for helper in helpers:
+        if helper is not threading.current_thread():  # the garbage collector runs on any thread
+            helper.join(timeout=1)  # at exit, the memory that it spins on is about to go
 
 
 def _give_way() -> int:
-    function = (
-        ctypes.windll.kernel32.SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
-    )
+    if sys.platform == "win32":
+        function = ctypes.windll.kernel32.SwitchToThread
+    else:
+        function = ctypes.CDLL(None).sched_yield
     return ctypes.cast(function, ctypes.c_void_p).value or 0

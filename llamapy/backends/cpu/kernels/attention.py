@@ -86,7 +86,9 @@ def attention_kernels(cache_dtype: str) -> list[Callable[..., Any]]:
                 queries = min(FLOAT_TILE_ROWS, count - first)
                 for i in range(FLOAT_TILE_ROWS):  # a row of the register tile that has no query sees nothing
                     token, _ = token_and_head(span, heads, kv_head, first + i)
-                    scratch.visible[i] = min(max(step.positions[token] + 1 - start, 0), SEGMENT) if i < queries else 0
+                    scratch.visible[i] = (
+                        min(max(step.positions[token] + 1 - start, 0), SEGMENT) if i < queries else 0
+                    )
                 if queries <= FEW_QUERIES:
                     attend_segment(scratch, first, FEW_QUERIES, pages, heads, kv_head)
                 else:
@@ -98,7 +100,9 @@ def attention_kernels(cache_dtype: str) -> list[Callable[..., Any]]:
                         fold(result, scratch.results + i * (size + BLOCK), size)
 
     @inline
-    def attend_segment(scratch: Scratch, first: int, queries: int, pages: Ints, heads: Heads, kv_head: int) -> None:
+    def attend_segment(
+        scratch: Scratch, first: int, queries: int, pages: Ints, heads: Heads, kv_head: int
+    ) -> None:
         """Partial results for one register tile of queries."""
         size, length = heads.padded_size, 0
         for i in range(queries):
@@ -109,7 +113,9 @@ def attention_kernels(cache_dtype: str) -> list[Callable[..., Any]]:
         for start in range(0, length, PAGE):  # scores = q @ keys
             keys = keys_of(pages, heads, kv_head, start)
             for lane in range(0, PAGE, TILE_LANES):
-                total = accumulate(zeros(queries, TILE_LANES), queries, q, size, keys + lane, PAGE, heads.size, next_page)
+                total = accumulate(
+                    zeros(queries, TILE_LANES), queries, q, size, keys + lane, PAGE, heads.size, next_page
+                )
                 store(scratch.scores + start + lane, total, SEGMENT)
 
         for i in range(queries):
@@ -119,8 +125,13 @@ def attention_kernels(cache_dtype: str) -> list[Callable[..., Any]]:
         for lane in range(0, size, TILE_LANES):  # results = weights @ values
             total = zeros(queries, TILE_LANES)
             for start in range(0, length, PAGE):
-                values, depth = keys_of(pages, heads, kv_head, start) + heads.size * PAGE, min(PAGE, length - start)
-                total = accumulate(total, queries, scratch.scores + start, SEGMENT, values + lane, size, depth, next_page)
+                values, depth = (
+                    keys_of(pages, heads, kv_head, start) + heads.size * PAGE,
+                    min(PAGE, length - start),
+                )
+                total = accumulate(
+                    total, queries, scratch.scores + start, SEGMENT, values + lane, size, depth, next_page
+                )
             store(scratch.results + lane, total, size + BLOCK)
 
     return [remember, attend, combine]
@@ -141,7 +152,9 @@ def combine(job: Job, out: Rows, partials: Rows, heads: Heads, step: Step) -> No
 
 
 @inline
-def accumulate(total: Vector, rows: int, a: Floats, a_stride: int, b: Any, b_stride: int, depth: int, ahead: int) -> Vector:
+def accumulate(
+    total: Vector, rows: int, a: Floats, a_stride: int, b: Any, b_stride: int, depth: int, ahead: int
+) -> Vector:
     """total + a @ b, for a (rows, depth) and b (depth, TILE_LANES)."""
     for i in range(depth):
         prefetch(b + i * b_stride + ahead)

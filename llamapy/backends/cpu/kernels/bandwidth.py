@@ -2,8 +2,7 @@
 
 from ....quant import BLOCK
 from ..abi import Job, Rows
-from .language import as_bytes, prefetch, row
-from .matmul import PREFETCH_DISTANCE
+from .language import as_bytes, fetch_ahead, row
 from .simd import load, store, zeros
 
 
@@ -11,7 +10,6 @@ def read_rows(job: Job, x: Rows) -> None:
     total = zeros(1, BLOCK)
     for i in range(0, (job.last - job.first) * x.stride, BLOCK):
         values = row(x, job.first) + i
-        for line in range(0, 4 * BLOCK, 64):
-            prefetch(as_bytes(values) + PREFETCH_DISTANCE + line)
+        fetch_ahead(as_bytes(values), 4 * BLOCK)
         total = total + load(values, BLOCK)
     store(job.scratch, total)  # or the compiler would drop the loads

@@ -11,7 +11,7 @@ from numba.core import cgutils
 from numba.core.typing.templates import AbstractTemplate, infer_global, signature
 from numba.extending import lower_builtin
 
-from ..abi import Floats, Rows
+from ..abi import Bytes, Floats, Rows
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 ENTRY = ir.FunctionType(I64, [I64.as_pointer(), I64, I64, I64, I64])
@@ -141,6 +141,14 @@ def prefetch(pointer: Any) -> Definition:
         I32(3),
         I32(1),
     )
+
+
+@inline
+def fetch_ahead(reading: Bytes, size: int) -> None:
+    """While reading `size` bytes of a stream, fetch as many a memory page further on, where the hardware's
+    own prefetcher does not look. Keep `size` to a few cache lines: a burst of prefetches stalls the core."""
+    for line in range(0, size, 64):
+        prefetch(reading + 4096 + line)
 
 
 # Threads

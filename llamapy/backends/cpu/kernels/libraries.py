@@ -15,7 +15,7 @@ def entry_points(library: str) -> list[Callable[..., Any]]:
             return matmul_kernels(FORMATS[weight_format])
         case ["attention", cache_dtype]:
             return attention_kernels(cache_dtype)
-        case ["operators"]:
+        case ["common"]:
             return [
                 operators.rmsnorm,
                 operators.add,
@@ -24,11 +24,13 @@ def entry_points(library: str) -> list[Callable[..., Any]]:
                 operators.rope,
                 operators.keep_wanted,
                 quantize.quantize_activations,
+                sampling.softmax,
+                sampling.gather_candidates,
+                sampling.draw,
+                sampling.draw_from_nucleus,
             ]
         case ["threads"]:
             return [threads.lead, threads.follow]
-        case ["sampling"]:
-            return [sampling.softmax, sampling.gather_candidates, sampling.draw, sampling.draw_from_nucleus]
         case ["quantize"]:
             return [quantize.quantize_q8_0, quantize.quantize_q4_0]
         case ["bandwidth"]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from ....quant import BLOCK, Format
 from ..abi import ACTIVATION_WORDS, Bytes, Floats, Job, Rows, Step, Tiles
-from .language import as_floats, as_halves, as_words, inline, prefetch, row
+from .language import as_floats, as_halves, as_words, fetch_ahead, inline, row
 from .simd import (
     DOT_TAKES_FULL_BYTES,
     FLOAT_TILE_ROWS,
@@ -27,8 +27,6 @@ from .simd import (
     to_float,
     zeros,
 )
-
-PREFETCH_DISTANCE = 4096  # bytes: the hardware's own prefetcher stops at the end of each memory page
 
 # Unpacking: all that differs between formats. Each gives two vectors for `lanes` rows of a block.
 # Float formats give columns 2i and 2i + 1. Quantised ones give four codes in each lane: those of the
@@ -70,13 +68,14 @@ UNPACK = {"f32": unpack_f32, "f16": unpack_f16, "bf16": unpack_bf16, "q8_0": unp
 
 def float_block(format: Format) -> tuple[Callable[..., Vector], Callable[..., None]]:
     """How to multiply by a block of floats, and how to read one of its rows."""
-    unpack = UNPACK[format.name]
+    unpack, step_bytes = UNPACK[format.name], format.block.itemsize // (BLOCK // 2)
 
     @inline
     def multiply(
         total: Vector, block: Bytes, first_row: int, lanes: int, x: Floats, tokens: int, stride: int
     ) -> Vector:
         for i in range(BLOCK // 2):
+            fetch_ahead(block + i * step_bytes, step_bytes)
             even, odd = unpack(block, i, first_row, lanes)  # (1, lanes)
             total = fma(even, load(x + 2 * i, 1, tokens, stride), total)  # times (tokens, 1)
             total = fma(odd, load(x + 2 * i + 1, 1, tokens, stride), total)
@@ -98,6 +97,7 @@ def quantized_block(format: Format) -> tuple[Callable[..., Vector], Callable[...
     sum(weight * x) = weight scale * x scale * (sum(code * x code) - zero_point * sum(x code))
     """
     unpack, zero_point, scales_at = UNPACK[format.name], format.zero_point, BLOCK * BLOCK * format.bits // 8
+    step_bytes = scales_at // 4
     # Where the CPU cannot multiply whole unsigned bytes, flipping the top bit takes off the zero point.
     signed = format.bits == 8 and not DOT_TAKES_FULL_BYTES
     dot, flip, zero_point_mask = (dot_signed, 0x80808080, 0) if signed else (dot_unsigned, 0, -1)
@@ -109,9 +109,11 @@ def quantized_block(format: Format) -> tuple[Callable[..., Vector], Callable[...
         x_codes, x_scales = as_words(x), load(x + 8, 1, tokens, stride)
         sums = float_bits(zeros(tokens, lanes)) + (load(x_codes + 9, 1, tokens, stride) & zero_point_mask)
         for i in range(4):
+            fetch_ahead(block + i * step_bytes, step_bytes)
             low, high = unpack(block, i, first_row, lanes)  # (1, lanes)
             sums = dot(low ^ flip, load(x_codes + i, 1, tokens, stride), sums)  # times (tokens, 1)
             sums = dot(high ^ flip, load(x_codes + 4 + i, 1, tokens, stride), sums)
+        fetch_ahead(block + scales_at, 2 * BLOCK)
         scales = load(as_halves(block + scales_at) + first_row, lanes)
         return fma(to_float(sums), scales * x_scales, total)
 
@@ -142,15 +144,11 @@ def matmul_kernels(format: Format) -> list[Callable[..., Any]]:
         token: int,
         tokens: int,
         lanes: int,
-        cold: bool,
     ) -> None:
         for first_row in range(0, BLOCK, lanes):
             total = zeros(tokens, lanes)
             for index in range(weight.blocks):
                 block = weight.data + (tile * weight.blocks + index) * block_bytes
-                if cold:
-                    for line in range(0, block_bytes, 64):
-                        prefetch(block + PREFETCH_DISTANCE + line)
                 total = multiply(
                     total, block, first_row, lanes, row(x, token) + index * x_block, tokens, x.stride
                 )
@@ -163,10 +161,10 @@ def matmul_kernels(format: Format) -> list[Callable[..., Any]]:
         """out = x @ weight.T + addend, for the tile `job.part`. The addend may be empty."""
         token = job.first
         while token + many <= job.last:
-            product(out, x, weight, addend, job.part, token, many, TILE_LANES, token == job.first)
+            product(out, x, weight, addend, job.part, token, many, TILE_LANES)
             token += many
         while token < job.last:
-            product(out, x, weight, addend, job.part, token, 1, BLOCK, token == job.first)
+            product(out, x, weight, addend, job.part, token, 1, BLOCK)
             token += 1
 
     def embed(job: Job, out: Rows, table: Tiles, step: Step) -> None:

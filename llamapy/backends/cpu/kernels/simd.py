@@ -30,7 +30,7 @@ _HAS_HALVES = _ARM or _TARGET.has("f16c")
 # Lanes in a register, and the shapes of the running sums that fill the registers without spilling.
 _WIDTH, TILE_LANES, FLOAT_TILE_ROWS, INTEGER_TILE_ROWS = {
     "avx512-vnni": (16, 32, 8, 4),
-    "avx2": (8, 16, 4, 4),
+    "avx2": (8, 16, 6, 4),
     "portable": (4, 16, 2, 2),
 }[_SET]
 DOT_TAKES_FULL_BYTES = _SET == "avx512-vnni"  # see `dot_unsigned`

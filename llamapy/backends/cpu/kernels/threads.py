@@ -59,7 +59,9 @@ def walk(team: Team, me: int) -> int:
             unreported = take_jobs(team, me, me, instruction, first_job, jobs)
             look_ahead(team, me, instruction)
             for neighbour in range(1, team.threads):
-                unreported += take_jobs(team, me, (me + neighbour) % team.threads, instruction, first_job, jobs)
+                unreported += take_jobs(
+                    team, me, (me + neighbour) % team.threads, instruction, first_job, jobs
+                )
             if me != 0:
                 unreported = report(team, unreported)
         elif jobs == 1 and me == 0:
@@ -97,13 +99,17 @@ def do_job(team: Team, me: int, instruction: Instruction, job: int) -> None:
     chunk, part = divmod(job, instruction.parts[0])
     first = chunk * instruction.rows_per_job
     last = min(first + instruction.rows_per_job, instruction.rows[0])
-    call(instruction.kernel, instruction.arguments, first, last, part, team.scratch + me * team.scratch_stride)
+    call(
+        instruction.kernel, instruction.arguments, first, last, part, team.scratch + me * team.scratch_stride
+    )
 
 
 @inline
 def look_ahead(team: Team, me: int, instruction: Instruction) -> None:
     """Keep memory busy between matmuls: start fetching this thread's run of the next one."""
-    start = instruction.next_tiles + share(team, me, instruction.next_tile_count) * instruction.next_tile_bytes
+    start = (
+        instruction.next_tiles + share(team, me, instruction.next_tile_count) * instruction.next_tile_bytes
+    )
     for line in range(0, min(LOOK_AHEAD, instruction.next_tile_bytes), 64):
         prefetch(start + line)
 
