@@ -1,0 +1,57 @@
+import os
+from pathlib import Path
+
+import pytest
+from support import SMOLLM, build_hf_model, build_llama2c_model
+
+from llamapy.backends.cpu.target import current_target
+
+DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+
+INSTRUCTION_SETS = {
+    "avx512-vnni": ("cascadelake", "+avx512f,+avx512bw,+avx512vnni,+avx2,+fma,+f16c"),
+    "avx2": ("haswell", "+avx2,+fma,+f16c"),
+    "portable": ("generic", ""),
+}
+
+
+def pytest_configure(config):
+    os.environ["LLAMAPY_CACHE"] = str(config.rootpath / ".pytest_cache" / "kernels")
+
+
+@pytest.fixture(params=INSTRUCTION_SETS)
+def instruction_set(request, monkeypatch):
+    cpu, features = INSTRUCTION_SETS[request.param]
+    if features and not current_target().has(*features.replace("+", "").split(",")):
+        pytest.skip(f"this CPU cannot run {request.param}")
+    monkeypatch.setenv("NUMBA_CPU_NAME", cpu)
+    monkeypatch.setenv("NUMBA_CPU_FEATURES", features)
+    assert current_target().instruction_set == request.param
+
+
+@pytest.fixture(scope="session")
+def data():
+    if not DATA.is_dir():
+        pytest.skip("the third-party test data is not in ../shared/data")
+    return DATA
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(SMOLLM, allow_patterns=["*.json", "model.safetensors"]))
+    except Exception as error:
+        pytest.skip(f"cannot download {SMOLLM}: {type(error).__name__}")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A random Hugging Face model in which no width is a multiple of a block."""
+    return build_hf_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tiny_llama2c(tmp_path_factory):
+    return build_llama2c_model(tmp_path_factory.mktemp("llama2c") / "model.bin")

@@ -1,0 +1,129 @@
+"""Small random models, written by `transformers` or straight from a format's description."""
+
+import struct
+import subprocess
+import sys
+
+import numpy as np
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+AWKWARD = [
+    "",
+    " ",
+    "  two  spaces ",
+    "tabs\tand\r\nlines\n\n",
+    "This is 🦙.cpp",
+    "𒎗𓐍 日本語のテキスト، العربية",
+    "e\u0301 é ﬁ Ⅷ ＡＢ \u200d\ufeff\u00a0\u2028",
+    "👩‍👩‍👧‍👦 3333+777 Việt",
+    "<s></s><unk><0x41><|im_end|>",
+    "a\0b\x1b[0m",
+]
+
+
+def llamapy_command(*arguments, **options):
+    return subprocess.run(
+        [sys.executable, "-m", "llamapy", *map(str, arguments)], capture_output=True, timeout=300, **options
+    )
+
+
+def build_hf_model(folder, dtype="float32", shard_size="1GB", **settings):
+    import tokenizers
+    import torch
+    import transformers
+
+    tokenizer = tokenizers.ByteLevelBPETokenizer()
+    tokenizer.train_from_iterator(
+        ["the quick brown fox jumps over the lazy dog"] * 4,
+        290,
+        special_tokens=["<s>", "</s>"],
+        show_progress=False,
+    )
+    tokenizer.save(str(folder / "tokenizer.json"))
+    defaults = {
+        "vocab_size": 300,
+        "hidden_size": 72,
+        "intermediate_size": 172,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 6,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 700,
+        "rope_theta": 500000.0,
+        "initializer_range": 0.15,
+        "bos_token_id": 0,
+        "eos_token_id": 1,
+    }
+    torch.manual_seed(0)
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**defaults | settings))
+    for name, weight in model.named_parameters():
+        if "norm" in name:
+            weight.data.uniform_(0.5, 1.5)
+    model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard_size)
+    return folder
+
+
+def reference_logits(folder, tokens):
+    import torch
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    with torch.no_grad():
+        return model(torch.tensor([tokens])).logits[0].numpy()
+
+
+def mean_kl(reference, logits):
+    def log_softmax(x):
+        x = x.astype(np.float64) - x.max(axis=1, keepdims=True)
+        return x - np.log(np.exp(x).sum(axis=1, keepdims=True))
+
+    p, q = log_softmax(reference), log_softmax(logits)
+    return (np.exp(p) * (p - q)).sum(axis=1).mean()
+
+
+def random_tokens(count, vocab_size=256, seed=0):
+    return np.random.default_rng(seed).integers(vocab_size, size=count).tolist()
+
+
+def tokenizer_bin(pieces=(" ", "a", "b", " a", "ab"), scores=None):
+    spellings = ["<unk>", "\n<s>\n", "\n</s>\n", *(f"<0x{byte:02X}>" for byte in range(256)), *pieces]
+    scores = [0] * 259 + list(scores or range(0, -len(pieces), -1))
+    records = [
+        struct.pack("<fI", s, len(p.encode())) + p.encode() for s, p in zip(scores, spellings, strict=True)
+    ]
+    return struct.pack("<I", max(len(p.encode()) for p in spellings)) + b"".join(records)
+
+
+def build_llama2c_model(path, version=0, tied=True, group=64):
+    """Every version holds the same weights: whole numbers times a scale for each group."""
+    dim, hidden, layers, heads, kv_heads, vocab, seq_len = 64, 44, 2, 8, 4, 264, 64
+    rng = np.random.default_rng(0)
+
+    def norms(count):
+        return rng.uniform(0.5, 1.5, count * dim).astype("<f4").tobytes()
+
+    def matrices(count, size):
+        stored = b""
+        for _ in range(count):
+            codes = rng.integers(-127, 128, (size // group, group), np.int8)
+            scales = rng.uniform(0.001, 0.004, (size // group, 1)).astype("<f4")
+            stored += codes.tobytes() + scales.tobytes() if version == 2 else (codes * scales).tobytes()
+        return stored
+
+    attention_norms, ffn_norms, final_norm = norms(layers), norms(layers), norms(1)
+    embedding = matrices(1, vocab * dim)
+    attention = b"".join(matrices(layers, rows * dim) for rows in (dim, dim // 2, dim // 2, dim))
+    ffn = matrices(3 * layers, hidden * dim)
+    classifier = b"" if tied else matrices(1, vocab * dim)
+    if version == 0:
+        header = struct.pack("<7i", dim, hidden, layers, heads, kv_heads, vocab if tied else -vocab, seq_len)
+        rope = bytes(4 * seq_len * dim // heads)
+        body = embedding + attention_norms + attention + ffn_norms + ffn + final_norm + rope
+    else:
+        sizes = dim, hidden, layers, heads, kv_heads, vocab, seq_len
+        header = struct.pack("<Ii7iBi", 0x616B3432, version, *sizes, tied, group * (version == 2)).ljust(
+            256, b"\0"
+        )
+        body = attention_norms + ffn_norms + final_norm + embedding + attention + ffn
+    path.write_bytes(header + body + classifier)
+    path.with_name("tokenizer.bin").write_bytes(tokenizer_bin())
+    return path

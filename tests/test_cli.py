@@ -1,0 +1,133 @@
+"""The commands, run as a user runs them."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support import SMOLLM, build_hf_model, llamapy_command
+
+import llamapy
+
+ROOT = Path(__file__).parents[1]
+GREEDY = ["-t", 0, "--max-tokens", 12]
+
+
+@pytest.fixture(scope="module")
+def model(tiny):
+    return llamapy.load(tiny)
+
+
+def expected(model, prompt, count=12):
+    return (model.generate(prompt, count, temperature=0).text + "\n").encode()
+
+
+def test_run_prints_the_prompt_and_the_continuation(tiny, model):
+    environment = os.environ | {"PYTHONIOENCODING": "cp1252"}
+    result = llamapy_command("run", tiny, "-i", "-日本🦙", *GREEDY, env=environment)
+    assert result.stdout == "-日本🦙".encode() + expected(model, "-日本🦙")
+
+
+def test_steps_count_the_prompt(tiny, model):
+    assert len(model.tokenizer.encode("###")) == 3
+    assert llamapy_command(tiny, "-i", "###", "-n", 7, "-t", -1, "--no-echo").stdout == expected(
+        model, "###", 5
+    )
+
+
+def test_a_prompt_file_as_windows_saves_it(tmp_path, tiny, model):
+    content = "\ufeffé one\r\n\r\ntwo ".encode()
+    (tmp_path / "prompt.txt").write_bytes(content)
+    for name in tmp_path / "prompt.txt", "-":
+        result = llamapy_command(tiny, "-f", name, "--no-echo", *GREEDY, input=content)
+        assert result.stdout == expected(model, "é one\n\ntwo ")
+
+
+def test_the_end_of_the_context_is_reported(tiny):
+    result = llamapy_command(tiny, "-i", "###", "-t", 0, "--context", 4)
+    assert result.returncode == 0
+    assert b"end of the context (4 tokens)" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        (["-i", "#" * 701], 1, "701 tokens, but the context holds 700"),
+        (["-i", "###", "-n", 2], 1, "--max-tokens"),
+        (["-i", "\udcff"], 1, "UTF-8"),
+        (["-f", "-"], 1, "UTF-8"),
+        (["-f", "absent\x1b\n.txt"], 1, r"absent\x1b\n.txt: No such file"),
+        (["-z", "absent.bin"], 1, "absent.bin: No such file"),
+        (["-t", "warm"], 2, "--temperature"),
+    ],
+)
+def test_a_mistake_gets_one_line(tiny, model, arguments, status, message):
+    result = llamapy_command(tiny, *arguments, input="text".encode("utf-16"))
+    (line,) = result.stderr.decode().splitlines()
+    assert (result.returncode, result.stdout) == (status, b"")
+    assert message in line
+
+
+@pytest.mark.parametrize("ending", ["interrupt", "closed pipe"])
+def test_ending_early_is_quiet(tmp_path, model, ending):
+    endless = build_hf_model(tmp_path, max_position_embeddings=10**7, eos_token_id=None)
+    command = [sys.executable, "-m", "llamapy", endless, "-i", "a", "-n", "0", "--threads", "2"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.read(20)
+        if ending == "interrupt":
+            process.send_signal(signal.SIGINT)
+        else:
+            process.stdout.close()
+        assert process.wait(timeout=60) == (130 if ending == "interrupt" else 141)
+        assert process.stderr.read() == b""
+
+
+def test_export_info_and_bench(tmp_path, tiny):
+    output = tmp_path / "new folder" / "m.bin"
+    subprocess.run(
+        [sys.executable, ROOT / "export/export.py", output, "--hf", tiny, "--dtype", "q4_0"], check=True
+    )
+    info = json.loads(llamapy_command("info", output, "--json").stdout)
+    assert (info["file_bytes"], info["config"]["dim"]) == (output.stat().st_size, 72)
+    assert info["weight_bytes"].keys() == {"f32", "q8_0", "q4_0"}
+    assert info["kernels"].encode() in llamapy_command("info", output).stdout
+    bench = json.loads(llamapy_command("bench", output, "--json", "--max-tokens", 4).stdout)
+    assert (bench["prompt_tokens"], bench["new_tokens"]) == (512, 4)
+    assert bench["bandwidth_share"] == pytest.approx(
+        bench["decode_gb_per_second"] / bench["bandwidth_gb_per_second"]
+    )
+
+
+def test_a_hub_id_runs_directly(smollm):
+    result = llamapy_command(SMOLLM, "-i", "The capital of France is", "-t", 0, "--stop", ".")
+    assert result.stdout == b"The capital of France is Paris\n"
+
+
+def test_the_wheel_runs_elsewhere_without_torch(tmp_path, tiny, model):
+    build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT]
+    subprocess.run(build, check=True, capture_output=True)
+    (wheel,) = tmp_path.glob("*.whl")
+    install = [
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "--no-index",
+        "--no-deps",
+        "--target",
+        tmp_path / "site",
+        wheel,
+    ]
+    subprocess.run(install, check=True, capture_output=True)
+    for name in "torch", "transformers":
+        (tmp_path / f"site/{name}.py").write_text("raise ImportError")
+    environment = os.environ | {
+        "PYTHONPATH": str(tmp_path / "site"),
+        "PATH": "",
+        "LLAMAPY_CACHE": str(tmp_path),
+    }
+    result = llamapy_command(tiny, "-i", "a", "--no-echo", *GREEDY, env=environment, cwd=tmp_path)
+    assert result.stdout == expected(model, "a")

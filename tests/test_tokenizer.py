@@ -1,0 +1,132 @@
+"""Tokenizers against their reference libraries, and streaming."""
+
+import json
+import random
+
+import pytest
+import sentencepiece
+import tokenizers
+from support import AWKWARD, tokenizer_bin
+
+from llamapy import Error
+from llamapy.formats.tokenizer_files import read_tokenizer
+from llamapy.tokenizer import HuggingFaceTokenizer, ScoredBPE, TextStream
+
+
+@pytest.fixture(scope="module")
+def texts(data):
+    return [*AWKWARD, (data / "wiki.test.raw").read_text(encoding="utf-8")]
+
+
+def streamed(tokenizer, tokens, prompt=(), stop=()):
+    stream, pieces = TextStream(tokenizer, prompt, stop), []
+    for token in tokens:
+        if not stream.stopped:
+            pieces.append(stream.add(token))
+    return [*pieces, stream.flush()]
+
+
+def test_tokenizer_json_matches_tokenizers(smollm, texts):
+    ours, theirs = (
+        read_tokenizer(smollm / "tokenizer.json"),
+        tokenizers.Tokenizer.from_file(str(smollm / "tokenizer.json")),
+    )
+    for text in texts:
+        tokens = ours.encode(text)
+        assert tokens == theirs.encode(text).ids
+        assert ours.decode(tokens) == theirs.decode(tokens) == "".join(streamed(ours, tokens))
+
+
+@pytest.mark.parametrize("name", ["llama2-tokenizer.model", "llama2-tokenizer.bin"])
+def test_llama_2_matches_sentencepiece(data, texts, name):
+    ours = read_tokenizer(data / name)
+    theirs = sentencepiece.SentencePieceProcessor(str(data / "llama2-tokenizer.model"))
+    for text in texts:
+        tokens = ours.encode(text, bos=True)
+        assert tokens == theirs.encode(text, add_bos=True)
+        assert ours.decode(tokens) == theirs.decode(tokens) == "".join(streamed(ours, tokens))
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "tokens"),
+    [
+        ("tok512.bin", " Once", [410, 403]),
+        ("tok512.bin", "a  b", [261, 410, 268]),
+        ("tok512.model", "a  b", [261, 268]),
+        ("llama2-tokenizer.bin", "a▁b", [263, 229, 153, 132, 29890]),
+        ("llama2-tokenizer.model", "a▁b", [263, 289]),
+    ],
+)
+def test_where_run_c_and_sentencepiece_differ(data, name, text, tokens):
+    assert read_tokenizer(data / name).encode(text) == tokens
+
+
+def test_a_sentencepiece_vocabulary_in_tokenizer_json(tmp_path, data):
+    import transformers
+
+    (tmp_path / "tokenizer.model").write_bytes((data / "llama2-tokenizer.model").read_bytes())
+    theirs = transformers.LlamaTokenizer.from_pretrained(tmp_path, add_bos_token=True)
+    ours = HuggingFaceTokenizer(theirs.backend_tokenizer.to_str().encode())
+    for text in AWKWARD:
+        tokens = ours.encode(text, bos=ours.adds_bos)
+        assert tokens == theirs.encode(text)
+        assert ours.decode(tokens) == theirs.backend_tokenizer.decode(tokens)
+
+
+def test_saved_truncation_does_not_cut_a_prompt(tiny):
+    content = json.loads((tiny / "tokenizer.json").read_text(encoding="utf-8"))
+    content["truncation"] = {"direction": "Right", "max_length": 4, "strategy": "LongestFirst", "stride": 0}
+    assert len(HuggingFaceTokenizer(json.dumps(content).encode()).encode("#" * 50)) == 50
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_the_heap_merges_as_a_full_rescan_does(seed):
+    rng = random.Random(seed)
+    pieces = {"".join(rng.choices("ab ", k=rng.randint(2, 4))) for _ in range(25)}
+    pieces = [*"ab ", *sorted(piece for piece in pieces if seed % 2 or " " not in piece.lstrip())]
+    scores = {piece: rng.randrange(6) for piece in pieces}
+    text = "".join(rng.choices("ab ", k=80))
+    symbols = list(" " + text)
+    while joins := [
+        (-scores[s], i) for i in range(len(symbols) - 1) if (s := symbols[i] + symbols[i + 1]) in scores
+    ]:
+        _, i = min(joins)
+        symbols[i : i + 2] = [symbols[i] + symbols[i + 1]]
+    assert ScoredBPE(tokenizer_bin(pieces, scores.values())).encode(text) == [
+        259 + pieces.index(s) for s in symbols
+    ]
+
+
+def test_a_character_is_never_split():
+    tokenizer = ScoredBPE(tokenizer_bin())
+    llama = [3 + byte for byte in "🦙".encode()]
+    assert streamed(tokenizer, llama) == ["", "", "", "🦙", ""]
+    assert streamed(tokenizer, llama[:2]) == ["", "", "\ufffd"]
+    assert streamed(tokenizer, llama[3:], prompt=llama[:3]) == ["🦙", ""]
+
+
+def test_only_the_start_of_a_text_loses_its_space():
+    tokenizer, space_a = ScoredBPE(tokenizer_bin()), 262
+    assert streamed(tokenizer, [space_a, space_a], prompt=[1]) == ["a", " a", ""]
+    assert streamed(tokenizer, [space_a], prompt=[1, space_a]) == [" a", ""]
+
+
+@pytest.mark.parametrize("seed", range(100))
+def test_stop_strings_neither_lose_nor_repeat_text(seed):
+    rng, tokenizer = random.Random(seed), ScoredBPE(tokenizer_bin(["a", "b", "ab", "bba", "é"]))
+    tokens = rng.choices(range(259, 264), k=12)
+    stop = ["".join(rng.choices("abé", k=rng.randint(2, 5))) for _ in range(2)]
+    for count in range(len(tokens) + 1):
+        text = tokenizer.decode(tokens[:count])
+        if starts := [text.index(string) for string in stop if string in text]:
+            text = text[: min(starts)]
+            break
+    assert "".join(streamed(tokenizer, tokens, stop=stop)) == text
+
+
+def test_bad_text_and_ids():
+    tokenizer = ScoredBPE(tokenizer_bin())
+    with pytest.raises(Error, match="not valid UTF-8 at character 1"):
+        tokenizer.encode("a\udcff")
+    with pytest.raises(Error, match="token id -1 is out of range"):
+        tokenizer.decode([-1])
