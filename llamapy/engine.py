@@ -65,7 +65,8 @@ class Engine:
         self._workspace = Workspace(token_count)
         self._waiting: deque[Request] = deque()
         self._running: list[Request] = []
-        self._lock = threading.Lock()
+        self._lock = threading.Lock()  # held while the state is in use
+        self._stepping, self._step_ended = False, threading.Condition()
 
     def submit(self, request: Request) -> None:
         if len(request.tokens) >= request.length_limit:
@@ -77,7 +78,7 @@ class Engine:
         """More of a submitted request's text, or nothing when it is all out."""
         while not request.finish_reason or request.pieces:
             if not request.pieces:
-                self.step()
+                self._step_or_wait()
             elif piece := request.pieces.popleft():
                 return piece
         if request.error:
@@ -117,6 +118,20 @@ class Engine:
     def close(self) -> None:
         with self._lock:
             self._backend.close()
+
+    def _step_or_wait(self) -> None:
+        """Another thread's step may bring our piece. Queueing for the lock would miss it: locks are unfair."""
+        with self._step_ended:
+            if self._stepping:
+                self._step_ended.wait()
+                return
+            self._stepping = True
+        try:
+            self.step()
+        finally:
+            with self._step_ended:
+                self._stepping = False
+                self._step_ended.notify_all()
 
     def _schedule(self) -> tuple[list[Entry], list[tuple[Request, Entry]]]:
         """Fill a batch with tokens that are not yet computed. Also gives each request's last entry."""

@@ -39,7 +39,7 @@ def test_steps_count_the_prompt(tiny, model):
 
 
 def test_a_prompt_file_as_windows_saves_it(tmp_path, tiny, model):
-    content = "\ufeffé one\r\n\r\ntwo ".encode()
+    content = "\ufeffé one\r\n\r\ntwo \r\n".encode()
     (tmp_path / "prompt.txt").write_bytes(content)
     for name in tmp_path / "prompt.txt", "-":
         result = llamapy_command(tiny, "-f", name, "--no-echo", *GREEDY, input=content)

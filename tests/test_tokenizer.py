@@ -69,7 +69,7 @@ def test_a_sentencepiece_vocabulary_in_tokenizer_json(tmp_path, data):
     ours = HuggingFaceTokenizer(theirs.backend_tokenizer.to_str().encode())
     for text in AWKWARD:
         tokens = ours.encode(text, bos=ours.adds_bos)
-        assert tokens == theirs.encode(text)
+        assert tokens == theirs.encode(text.removeprefix("<s>"))  # never two BOS
         assert ours.decode(tokens) == theirs.backend_tokenizer.decode(tokens)
 
 

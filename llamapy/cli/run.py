@@ -66,7 +66,7 @@ def _read_prompt(name: str) -> str:
         raise Error(f"{name}: the prompt must be UTF-8 text, but has NUL bytes; save it in that encoding")
     if len(prompt) > LONGEST_PROMPT_FILE:
         raise Error(f"{name}: a prompt file may have at most {LONGEST_PROMPT_FILE:,} characters")
-    return prompt
+    return prompt.removesuffix("\n")  # editors and `echo` add it unasked
 
 
 def _write(text: str) -> None:

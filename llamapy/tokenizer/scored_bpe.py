@@ -1,14 +1,13 @@
 """llama2.c's `tokenizer.bin`: byte-pair encoding in which every piece has a score."""
 
 import heapq
-import re
 import struct
+from itertools import pairwise
 
 from ..errors import Error
 from .base import Tokenizer, spelled_bytes
 
 FIRST_BYTE_TOKEN = 3  # after <unk>, BOS and EOS come <0x00> to <0xFF>
-_WORDS = re.compile(" *[^ ]+| +")
 
 
 class ScoredBPE(Tokenizer):
@@ -24,7 +23,7 @@ class ScoredBPE(Tokenizer):
         self._ranks = {
             spelling: rank_of[score] for spelling, score in zip(self._spellings, scores, strict=True)
         }
-        self._pieces_span_words = any(" " in spelling.lstrip(" ") for spelling in self._spellings)
+        self._joinable = {pair for spelling in self._spellings for pair in pairwise(spelling)}
 
     def piece(self, token: int) -> bytes:
         return b"" if token in (self.bos_id, self.eos_id) else spelled_bytes(self._spellings[token])
@@ -32,8 +31,11 @@ class ScoredBPE(Tokenizer):
     def _encode(self, text: str) -> list[int]:
         if not text:
             return []
-        # Where no piece reaches from one word into the next, each distinct word need be merged only once.
-        words = [" " + text] if self._pieces_span_words else _WORDS.findall(" " + text)
+        # No token can reach across two characters that are neighbours in no piece. Cutting there gives
+        # words, more or less, and each distinct one need be merged only once.
+        text = " " + text
+        cuts = [i for i, pair in enumerate(pairwise(text), 1) if pair not in self._joinable]
+        words = [text[start:stop] for start, stop in pairwise([0, *cuts, len(text)])]
         merged = {word: self._merge(word) for word in set(words)}
         return [token for word in words for token in merged[word]]
 
