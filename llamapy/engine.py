@@ -32,7 +32,13 @@ class Request:
     finish_reason: str | None = None
     error: Error | None = None
 
-    def accept(self, token: int) -> None:
+    def choose(self, logits: np.ndarray, workspace: Workspace) -> None:
+        """Sample the next token, and see whether it ends the text."""
+        try:
+            token = self.sampler.sample(logits, workspace)
+        except Error as error:  # for this request's caller, who may not be the one running the step
+            self.error, self.finish_reason = error, "error"
+            return
         if token in self.stop_ids:
             self.finish("stop")
             return
@@ -66,7 +72,8 @@ class Engine:
         self._waiting: deque[Request] = deque()
         self._running: list[Request] = []
         self._lock = threading.Lock()  # held while the state is in use
-        self._stepping, self._step_ended = False, threading.Condition()
+        self._stepper: int | None = None  # the thread that is running a step
+        self._step_ended = threading.Condition()
 
     def submit(self, request: Request) -> None:
         if len(request.tokens) >= request.length_limit:
@@ -93,12 +100,7 @@ class Engine:
             logits = iter(self._forward(entries))
             for request, last in scheduled:
                 if last.wants_logits:
-                    try:
-                        request.accept(
-                            request.sampler.sample(next(logits)[: self._token_count], self._workspace)
-                        )
-                    except Error as error:
-                        request.error, request.finish_reason = error, "error"
+                    request.choose(next(logits)[: self._token_count], self._workspace)
                 request.computed = last.position + 1
 
     def logits(self, tokens: list[int]) -> np.ndarray:
@@ -108,9 +110,8 @@ class Engine:
         with self._lock:
             try:
                 for start in range(0, len(entries), BATCH_CAPACITY):
-                    result[start : start + BATCH_CAPACITY] = self._forward(
-                        entries[start : start + BATCH_CAPACITY]
-                    )
+                    rows = slice(start, start + BATCH_CAPACITY)
+                    result[rows] = self._forward(entries[rows])
             finally:
                 self.state.kv_cache.release(id(result))
         return result
@@ -120,17 +121,17 @@ class Engine:
             self._backend.close()
 
     def _step_or_wait(self) -> None:
-        """Another thread's step may bring our piece. Queueing for the lock would miss it: locks are unfair."""
+        """Another thread's step may bring our piece. In the queue for the lock, we could starve beside it."""
         with self._step_ended:
-            if self._stepping:
+            if self._stepper not in (None, threading.get_ident()):
                 self._step_ended.wait()
                 return
-            self._stepping = True
+            self._stepper = threading.get_ident()
         try:
             self.step()
         finally:
             with self._step_ended:
-                self._stepping = False
+                self._stepper = None
                 self._step_ended.notify_all()
 
     def _schedule(self) -> tuple[list[Entry], list[tuple[Request, Entry]]]:
@@ -144,7 +145,7 @@ class Engine:
 
         entries: list[Entry] = []
         scheduled = []
-        for request in self._running:  # oldest first, so a long prompt never holds up a running decode
+        for request in self._running:  # oldest first, so a long prompt cannot crowd out a running decode
             tokens = request.tokens
             if positions := range(request.computed, len(tokens))[: BATCH_CAPACITY - len(entries)]:
                 entries += [Entry(tokens[p], p, id(request), p == len(tokens) - 1) for p in positions]

@@ -6,7 +6,7 @@ import time
 from argparse import Namespace
 
 from ..api import Model
-from ..backends.cpu.bandwidth import read_bandwidth
+from ..backends.cpu.bandwidth import BandwidthMeter
 from ..backends.cpu.target import current_target
 from ..errors import Error
 from ..quant import Matrix
@@ -22,10 +22,15 @@ def main(options: Namespace) -> None:
         if not (0 < prompt_tokens <= model.context and 0 < new_tokens <= model.context):
             raise Error(f"--prompt-tokens and --max-tokens must be from 1 to the context, {model.context}")
         prefill = statistics.median(prompt_tokens / seconds(model, prompt_tokens, 1) for _ in range(ROUNDS))
-        decode = statistics.median(new_tokens / seconds(model, 1, new_tokens) for _ in range(ROUNDS))
+        # Taking turns, because what a shared machine can read changes from one second to the next.
+        meter = BandwidthMeter(model.threads)
+        turns = [
+            (new_tokens / seconds(model, 1, new_tokens), meter.bytes_per_second()) for _ in range(ROUNDS)
+        ]
+        decode, bandwidth = map(statistics.median, zip(*turns, strict=True))
         layers = [weight for layer in model.weights.layers for weight in vars(layer).values()]
         read = sum(len(w.data) for w in [*layers, model.weights.classifier] if isinstance(w, Matrix)) * decode
-    bandwidth, kernels = read_bandwidth(model.threads), current_target().instruction_set
+    kernels = current_target().instruction_set
 
     facts = {
         "prompt_tokens": prompt_tokens,

@@ -19,7 +19,8 @@ Bytes = Annotated[Any, "uint8"]
 Words = Annotated[Any, "int32"]
 Ints = Annotated[Any, "int64"]
 
-ACTIVATION_WORDS = 10  # 32 quantised activations: 8 words of int8, their scale, their zero-point term
+# 32 quantised activations take ten 32-bit words: eight of codes, their scale and their zero-point term.
+ACTIVATION_SCALE, ACTIVATION_ZERO_TERM, ACTIVATION_WORDS = 8, 9, 10
 SPAN = 16  # most tokens of one sequence that attend in one job
 SEGMENT = 256  # positions under one partial softmax
 MOST_QUERIES = 8  # in a register tile of attention, on any CPU

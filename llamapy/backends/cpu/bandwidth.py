@@ -1,4 +1,4 @@
-"""Measure how fast the team can read memory."""
+"""Measure how fast a team can read memory."""
 
 import time
 
@@ -9,17 +9,19 @@ from .abi import Rows
 from .lowering import Call, constant
 from .team import ThreadTeam
 
+ROWS, WIDTH, PASSES = 8192, 16384, 16  # 512 MiB of floats: more than a cache holds
 
-def read_bandwidth(threads: int) -> float:
-    """Bytes a second, over more memory than a cache holds. The best of a few passes."""
-    rows, width = 8192, 16384
-    memory = np.ones((rows, width), np.float32)
-    call = Call("bandwidth", "read_rows", (Rows(memory, width, width),), constant(rows), 1, constant(1))
-    team = ThreadTeam([call], threads, BLOCK)
-    times = []
-    for _ in range(8):
+
+class BandwidthMeter:
+    def __init__(self, threads: int) -> None:
+        self._memory = np.ones((ROWS, WIDTH), np.float32)
+        rows = Rows(self._memory, WIDTH, WIDTH)
+        self._team = ThreadTeam(
+            [Call("bandwidth", "read_rows", (rows,), constant(ROWS), 1, constant(1))], threads, BLOCK
+        )
+
+    def bytes_per_second(self) -> float:
         start = time.perf_counter()
-        team.run()
-        times.append(time.perf_counter() - start)
-    team.close()
-    return memory.nbytes / min(times)
+        for _ in range(PASSES):
+            self._team.run()
+        return PASSES * self._memory.nbytes / (time.perf_counter() - start)

@@ -9,7 +9,17 @@ from collections.abc import Callable
 from typing import Any
 
 from ....quant import BLOCK, Format
-from ..abi import ACTIVATION_WORDS, Bytes, Floats, Job, Rows, Step, Tiles
+from ..abi import (
+    ACTIVATION_SCALE,
+    ACTIVATION_WORDS,
+    ACTIVATION_ZERO_TERM,
+    Bytes,
+    Floats,
+    Job,
+    Rows,
+    Step,
+    Tiles,
+)
 from .language import as_floats, as_halves, as_words, fetch_ahead, inline, row
 from .simd import (
     DOT_TAKES_FULL_BYTES,
@@ -106,8 +116,9 @@ def quantized_block(format: Format) -> tuple[Callable[..., Vector], Callable[...
     def multiply(
         total: Vector, block: Bytes, first_row: int, lanes: int, x: Floats, tokens: int, stride: int
     ) -> Vector:
-        x_codes, x_scales = as_words(x), load(x + 8, 1, tokens, stride)
-        sums = float_bits(zeros(tokens, lanes)) + (load(x_codes + 9, 1, tokens, stride) & zero_point_mask)
+        x_codes, x_scales = as_words(x), load(x + ACTIVATION_SCALE, 1, tokens, stride)
+        zero_terms = load(x_codes + ACTIVATION_ZERO_TERM, 1, tokens, stride) & zero_point_mask
+        sums = float_bits(zeros(tokens, lanes)) + zero_terms  # (tokens, lanes), int32
         for i in range(4):
             fetch_ahead(block + i * step_bytes, step_bytes)
             low, high = unpack(block, i, first_row, lanes)  # (1, lanes)
@@ -136,22 +147,15 @@ def matmul_kernels(format: Format) -> list[Callable[..., Any]]:
 
     @inline
     def product(
-        out: Rows,
-        x: Rows,
-        weight: Tiles,
-        addend: Rows,
-        tile: int,
-        token: int,
-        tokens: int,
-        lanes: int,
+        out: Rows, x: Rows, weight: Tiles, addend: Rows, tile: int, token: int, tokens: int, lanes: int
     ) -> None:
+        """One tile by `tokens` tokens. That and `lanes` are constants, so the sums fit the registers."""
         for first_row in range(0, BLOCK, lanes):
             total = zeros(tokens, lanes)
             for index in range(weight.blocks):
                 block = weight.data + (tile * weight.blocks + index) * block_bytes
-                total = multiply(
-                    total, block, first_row, lanes, row(x, token) + index * x_block, tokens, x.stride
-                )
+                activations = row(x, token) + index * x_block
+                total = multiply(total, block, first_row, lanes, activations, tokens, x.stride)
             column = tile * BLOCK + first_row
             if addend.width:
                 total = total + load(row(addend, token) + column, lanes, tokens, addend.stride)

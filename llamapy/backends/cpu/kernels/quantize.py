@@ -5,7 +5,7 @@ import math
 from numba import float32, int32
 
 from ....quant import BLOCK
-from ..abi import ACTIVATION_WORDS, Bytes, Floats, Job, Rows
+from ..abi import ACTIVATION_SCALE, ACTIVATION_WORDS, ACTIVATION_ZERO_TERM, Bytes, Floats, Job, Rows
 from .language import as_bytes, as_words, inline, row
 from .simd import (
     ROUNDER,
@@ -39,8 +39,8 @@ def quantize_activations(job: Job, out: Rows, x: Rows, zero_point: int) -> None:
             largest = maximum(largest_magnitude(values), 1e-30)
             rounded = fma(values, 127.0 / largest, ROUNDER)
             store(as_bytes(block), float_bits(rounded))
-            store(block + 8, largest * (1 / 127))
-            as_words(block)[9] = int32(scalar(sum_lanes(rounded - ROUNDER))) * -zero_point
+            store(block + ACTIVATION_SCALE, largest * (1 / 127))
+            as_words(block)[ACTIVATION_ZERO_TERM] = int32(scalar(sum_lanes(rounded - ROUNDER))) * -zero_point
 
 
 # The weights must be finite. Both formats round as GGUF's of the same names do.

@@ -254,10 +254,7 @@ def dot_unsigned(b: ir.IRBuilder, codes: ir.Value, x: ir.Value, total: ir.Value)
             b, "llvm.x86.avx512.vpdpbusd.512", _INTS, total, b.bitcast(codes, _BYTES), b.bitcast(x, _BYTES)
         )
     if _SET == "avx2":
-        pairs = call_llvm(
-            b, "llvm.x86.avx2.pmadd.ub.sw", _SHORTS, b.bitcast(codes, _BYTES), b.bitcast(x, _BYTES)
-        )
-        return b.add(total, call_llvm(b, "llvm.x86.avx2.pmadd.wd", _INTS, pairs, _all(_SHORTS, 1)))
+        return _avx2_dot(b, b.bitcast(codes, _BYTES), b.bitcast(x, _BYTES), total)
     codes = b.bitcast(codes, _SHORTS)
     return _portable_dot(b, (b.and_(codes, _all(_SHORTS, 255)), b.lshr(codes, _all(_SHORTS, 8))), x, total)
 
@@ -270,9 +267,13 @@ def dot_signed(b: ir.IRBuilder, codes: ir.Value, x: ir.Value, total: ir.Value) -
         sizes, x = (
             call_llvm(b, "llvm.x86.avx2.psign.b", _BYTES, b.bitcast(v, _BYTES), codes) for v in (codes, x)
         )
-        pairs = call_llvm(b, "llvm.x86.avx2.pmadd.ub.sw", _SHORTS, sizes, x)
-        return b.add(total, call_llvm(b, "llvm.x86.avx2.pmadd.wd", _INTS, pairs, _all(_SHORTS, 1)))
+        return _avx2_dot(b, sizes, x, total)
     return _portable_dot(b, _signed_halves(b, b.bitcast(codes, _SHORTS)), x, total)
+
+
+def _avx2_dot(b: ir.IRBuilder, codes: ir.Value, x: ir.Value, total: ir.Value) -> ir.Value:
+    pairs = call_llvm(b, "llvm.x86.avx2.pmadd.ub.sw", _SHORTS, codes, x)
+    return b.add(total, call_llvm(b, "llvm.x86.avx2.pmadd.wd", _INTS, pairs, _all(_SHORTS, 1)))
 
 
 def _portable_dot(

@@ -59,13 +59,12 @@ def walk(team: Team, me: int) -> int:
             unreported = take_jobs(team, me, me, instruction, first_job, jobs)
             look_ahead(team, me, instruction)
             for neighbour in range(1, team.threads):
-                unreported += take_jobs(
-                    team, me, (me + neighbour) % team.threads, instruction, first_job, jobs
-                )
+                owner = (me + neighbour) % team.threads
+                unreported += take_jobs(team, me, owner, instruction, first_job, jobs)
             if me != 0:
                 unreported = report(team, unreported)
         elif jobs == 1 and me == 0:
-            # A word between cores costs more than one token's norm. The leader does such jobs without one.
+            # Handing a job to another core costs more than one token's norm, so the leader keeps these.
             wait_until(team, team.done, needed - unreported)
             do_job(team, me, instruction, 0)
             unreported += 1
@@ -99,23 +98,22 @@ def do_job(team: Team, me: int, instruction: Instruction, job: int) -> None:
     chunk, part = divmod(job, instruction.parts[0])
     first = chunk * instruction.rows_per_job
     last = min(first + instruction.rows_per_job, instruction.rows[0])
-    call(
-        instruction.kernel, instruction.arguments, first, last, part, team.scratch + me * team.scratch_stride
-    )
+    scratch = team.scratch + me * team.scratch_stride
+    call(instruction.kernel, instruction.arguments, first, last, part, scratch)
 
 
 @inline
 def look_ahead(team: Team, me: int, instruction: Instruction) -> None:
     """Keep memory busy between matmuls: start fetching this thread's run of the next one."""
-    start = (
-        instruction.next_tiles + share(team, me, instruction.next_tile_count) * instruction.next_tile_bytes
-    )
+    tile = share(team, me, instruction.next_tile_count)
+    start = instruction.next_tiles + tile * instruction.next_tile_bytes
     for line in range(0, min(LOOK_AHEAD, instruction.next_tile_bytes), 64):
         prefetch(start + line)
 
 
 @inline
 def report(team: Team, jobs: int) -> int:
+    """Add to the team's count. Returns what is then left to report: nothing."""
     if jobs:
         atomic_add(team.done, jobs)
     return 0
