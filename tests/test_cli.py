@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import venv
 from pathlib import Path
 
 import pytest
@@ -106,28 +107,18 @@ def test_a_hub_id_runs_directly(smollm):
     assert result.stdout == b"The capital of France is Paris\n"
 
 
-def test_the_wheel_runs_elsewhere_without_torch(tmp_path, tiny, model):
-    build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT]
-    subprocess.run(build, check=True, capture_output=True)
+def test_the_wheel_runs_elsewhere_without_torch_or_a_compiler(tmp_path, tiny, model):
+    """With the releases that pip picks for a plain install, which the test tools may hold back here."""
+    pip = [sys.executable, "-m", "pip", "--retries", "1", "--timeout", "20"]
+    if subprocess.run([*pip, "index", "versions", "numba"], capture_output=True).returncode:
+        pytest.skip("pip cannot reach a package index")
+    venv.create(tmp_path / "venv")
+    subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT], check=True)
     (wheel,) = tmp_path.glob("*.whl")
-    install = [
-        sys.executable,
-        "-m",
-        "pip",
-        "install",
-        "--no-index",
-        "--no-deps",
-        "--target",
-        tmp_path / "site",
-        wheel,
-    ]
-    subprocess.run(install, check=True, capture_output=True)
-    for name in "torch", "transformers":
-        (tmp_path / f"site/{name}.py").write_text("raise ImportError")
-    environment = os.environ | {
-        "PYTHONPATH": str(tmp_path / "site"),
-        "PATH": "",
-        "LLAMAPY_CACHE": str(tmp_path),
-    }
-    result = llamapy_command(tiny, "-i", "a", "--no-echo", *GREEDY, env=environment, cwd=tmp_path)
-    assert result.stdout == expected(model, "a")
+    python = tmp_path / "venv/bin/python"
+    subprocess.run([*pip, "--python", python, "install", "--only-binary", ":all:", wheel], check=True)
+    assert not list(tmp_path.glob("venv/lib/*/site-packages/torch"))
+
+    command = [python.with_name("llamapy"), tiny, "-i", "a", "--no-echo", *map(str, GREEDY)]
+    environment = os.environ | {"PATH": "", "LLAMAPY_CACHE": str(tmp_path)}
+    assert subprocess.check_output(command, env=environment, cwd=tmp_path) == expected(model, "a")

@@ -44,7 +44,7 @@ def progress_bars() -> Iterator[Progress]:
             )
             bars = stack.enter_context(progress.Progress(*columns, console=console.Console(stderr=True)))
         if task not in tasks:
-            tasks[task] = bars.add_task(task)
+            tasks[task] = bars.add_task(task, total=total)
         bars.update(tasks[task], completed=done, total=total)
 
     with ExitStack() as stack:
