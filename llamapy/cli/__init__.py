@@ -9,11 +9,16 @@ from ..errors import Error
 from .arguments import parse
 
 
+class NoticeHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print(record.getMessage(), file=sys.stderr)  # looked up each time: a progress bar replaces it
+
+
 def main(argv: list[str] | None = None) -> int:
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     notices = logging.getLogger("llamapy")
     notices.setLevel(logging.INFO)
-    notices.handlers = [logging.StreamHandler()]
+    notices.handlers = [NoticeHandler()]
     try:
         options = parse(sys.argv[1:] if argv is None else argv)
         import_module(f".{options.command}", __package__).main(options)
