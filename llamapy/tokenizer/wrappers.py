@@ -79,7 +79,7 @@ class HuggingFaceTokenizer(Tokenizer):
         return self._library.token_to_id(spelling)
 
     def _encode(self, text: str) -> list[int]:
-        return self._library.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        return self._library.encode(text, add_special_tokens=False).ids
 
     def piece(self, token: int) -> bytes:
         spelling = "" if token in self._control else self._library.id_to_token(token) or ""
