@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import Error
+from ..files import map_file
 from ..model import Config
 from ..quant import F32, FORMATS, Format, Matrix, padded
 from ..tokenizer import KINDS
@@ -35,7 +36,7 @@ def read(path: Path, head: bytes, tokenizer_path: Path | None) -> Checkpoint:
         raise Error(
             f"this is version {version} of the .bin format, and only {VERSION} is known; upgrade llamapy"
         )
-    file = np.memmap(path, np.uint8, "r").view(np.ndarray)
+    file = map_file(path)
     if len(file) < PREFIX.size + length:
         raise Error("the file is truncated inside its header; download it again")
     start = padded(PREFIX.size + length, ALIGNMENT)

@@ -11,7 +11,7 @@ from numba.core import cgutils
 from numba.core.typing.templates import AbstractTemplate, infer_global, signature
 from numba.extending import lower_builtin
 
-from ..abi import Bytes, Floats, Rows
+from ..abi import Floats, Rows
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 ENTRY = ir.FunctionType(I64, [I64.as_pointer(), I64, I64, I64, I64])
@@ -129,26 +129,16 @@ def row(x: Rows, index: int) -> Floats:
     return x.data + index * x.stride
 
 
-@primitive
-def prefetch(pointer: Any) -> Definition:
-    """Start fetching a cache line. Any address is safe."""
-    return types.none, lambda context, builder, pointer: call_llvm(
-        builder,
-        "llvm.prefetch.p0",
-        ir.VoidType(),
-        builder.bitcast(pointer, I8.as_pointer()),
-        I32(0),
-        I32(3),
-        I32(1),
-    )
+def _prefetcher(locality: int) -> Callable[..., Any]:
+    def emit(context: Any, builder: ir.IRBuilder, pointer: ir.Value) -> None:
+        address = builder.bitcast(pointer, I8.as_pointer())
+        call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(locality), I32(1))
+
+    return primitive(lambda pointer: (types.none, emit))
 
 
-@inline
-def fetch_ahead(reading: Bytes, size: int) -> None:
-    """While reading `size` bytes of a stream, fetch as many a memory page further on, where the hardware's
-    own prefetcher does not look. Keep `size` to a few cache lines: a burst of prefetches stalls the core."""
-    for line in range(0, size, 64):
-        prefetch(reading + 4096 + line)
+# Each starts fetching a cache line, and any address is safe. The second asks the caches not to keep it.
+prefetch, prefetch_once = _prefetcher(3), _prefetcher(0)
 
 
 # Threads

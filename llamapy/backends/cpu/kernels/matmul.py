@@ -20,7 +20,7 @@ from ..abi import (
     Step,
     Tiles,
 )
-from .language import as_floats, as_halves, as_words, fetch_ahead, inline, row
+from .language import as_floats, as_halves, as_words, inline, row
 from .simd import (
     DOT_TAKES_FULL_BYTES,
     FLOAT_TILE_ROWS,
@@ -29,6 +29,7 @@ from .simd import (
     Vector,
     dot_signed,
     dot_unsigned,
+    fetch_ahead,
     float_bits,
     fma,
     from_bits,
@@ -85,7 +86,7 @@ def float_block(format: Format) -> tuple[Callable[..., Vector], Callable[..., No
         total: Vector, block: Bytes, first_row: int, lanes: int, x: Floats, tokens: int, stride: int
     ) -> Vector:
         for i in range(BLOCK // 2):
-            fetch_ahead(block + i * step_bytes, step_bytes)
+            fetch_ahead(block + i * step_bytes, step_bytes, tokens == 1)
             even, odd = unpack(block, i, first_row, lanes)  # (1, lanes)
             total = fma(even, load(x + 2 * i, 1, tokens, stride), total)  # times (tokens, 1)
             total = fma(odd, load(x + 2 * i + 1, 1, tokens, stride), total)
@@ -120,11 +121,11 @@ def quantized_block(format: Format) -> tuple[Callable[..., Vector], Callable[...
         zero_terms = load(x_codes + ACTIVATION_ZERO_TERM, 1, tokens, stride) & zero_point_mask
         sums = float_bits(zeros(tokens, lanes)) + zero_terms  # (tokens, lanes), int32
         for i in range(4):
-            fetch_ahead(block + i * step_bytes, step_bytes)
+            fetch_ahead(block + i * step_bytes, step_bytes, tokens == 1)
             low, high = unpack(block, i, first_row, lanes)  # (1, lanes)
             sums = dot(low ^ flip, load(x_codes + i, 1, tokens, stride), sums)  # times (tokens, 1)
             sums = dot(high ^ flip, load(x_codes + 4 + i, 1, tokens, stride), sums)
-        fetch_ahead(block + scales_at, 2 * BLOCK)
+        fetch_ahead(block + scales_at, 2 * BLOCK, tokens == 1)
         scales = load(as_halves(block + scales_at) + first_row, lanes)
         return fma(to_float(sums), scales * x_scales, total)
 

@@ -16,14 +16,28 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import models, register_model
 
+from ..abi import Bytes
 from ..target import current_target
-from .language import I8, I16, I32, I64, Definition, call_llvm, define, inline, primitive
+from .language import (
+    I8,
+    I16,
+    I32,
+    I64,
+    Definition,
+    call_llvm,
+    define,
+    inline,
+    prefetch,
+    prefetch_once,
+    primitive,
+)
 
 Vector = Any  # in annotations
 
 _TARGET = current_target()
 _SET = _TARGET.instruction_set
 _ARM = llvm.get_process_triple().startswith(("aarch64", "arm64"))
+_AMD = _TARGET.has("sse4a")  # the only make on which `prefetch_once` is known to help
 _HAS_FMA = _ARM or _TARGET.has("fma")
 _HAS_HALVES = _ARM or _TARGET.has("f16c")
 
@@ -122,6 +136,20 @@ def store(pointer: Any, vector: Any, stride: Any = None) -> Definition:
             )
 
     return types.none, emit
+
+
+@inline
+def fetch_ahead(reading: Bytes, size: int, once: bool) -> None:
+    """While reading `size` bytes of a stream, fetch as many a memory page further on, where the hardware's
+    own prefetcher does not look. Keep `size` to a few cache lines: a burst of prefetches stalls the core.
+
+    Weights that are read only `once` had better not push everything else out of the caches.
+    """
+    for line in range(0, size, 64):
+        if once and _AMD:
+            prefetch_once(reading + 4096 + line)
+        else:
+            prefetch(reading + 4096 + line)
 
 
 def _addresses(builder: ir.IRBuilder, kind: VectorType, pointer: ir.Value, stride: Any) -> list[ir.Value]:
