@@ -85,6 +85,16 @@ def test_the_sampler_draws_from_the_nucleus(temperature, top_p):
         assert sampler.sample(logits, workspace) == plain_sample(logits, temperature, top_p, coins.coin())
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_softmax_rounds_as_run_c_s_running_sum_does(instruction_set, seed):
+    logits, workspace = np.random.default_rng(seed).normal(0, 2, 32001).astype(np.float32), Workspace(32001)
+    logits[100 * seed] = 18
+    Sampler(1, 0.9, 1).sample(logits, workspace)
+    weights = np.exp(logits - 18)
+    assert weights.cumsum()[-1] != pytest.approx(weights.sum(dtype=float), rel=1e-4)
+    np.testing.assert_allclose(workspace.probabilities[:32001], weights / weights.cumsum()[-1], rtol=1e-6)
+
+
 def test_sampler_edges():
     workspace, flat = Workspace(8), np.zeros(8, np.float32)
     assert Sampler(0, 0.9, 1).sample(np.float32([0, 2, 2, 1]), workspace) == 1

@@ -1,20 +1,26 @@
 """The sampler's loops over the vocabulary. As in run.c, sums are float32 and run from left to right."""
 
+import math
+
 from numba import float32
 
 from ....quant import BLOCK
 from ..abi import Floats, Ints
 from .language import as_words
-from .simd import exp, load, max_lanes, scalar, store
+from .simd import exp, load, max_lanes, scalar, store, sum_lanes, zeros
 
 
 def softmax(values: Floats, count: int, largest: float, temperature: float) -> None:
     """Turn logits into probabilities, in place. The array is padded to a multiple of 32."""
-    total = float32(0)
+    for i in range(count, count + -count % BLOCK):
+        values[i] = -math.inf
+    total = zeros(1, 1)
     for i in range(0, count, BLOCK):
-        store(values + i, exp(load(values + i, BLOCK) / temperature - largest / temperature))
-        for token in range(i, min(i + BLOCK, count)):
-            total += values[token]
+        weights = exp(load(values + i, BLOCK) / temperature - largest / temperature)
+        store(values + i, weights)
+        # Adding one by one, run.c loses what lies below the total's last bit: enough to move the nucleus.
+        # Rounding each term at that bit loses the same, without a chain of 32 additions.
+        total = total + sum_lanes(weights + total - total)
     for i in range(0, count, BLOCK):
         store(values + i, load(values + i, BLOCK) / total)
 

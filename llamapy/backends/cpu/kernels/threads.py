@@ -9,7 +9,7 @@ from ..abi import COUNTER_STRIDE, Instruction, Ints, Team
 from .language import atomic_add, atomic_read, call, compare_and_swap, inline, prefetch, read
 from .simd import pause
 
-LOOK_AHEAD = 8192  # bytes
+LOOK_AHEAD = 4096  # bytes: up to where the matmul's own prefetching starts
 SPINS = 2000  # some tens of microseconds; after that, the wait is for a thread that needs this core
 IDLE_TURNS = SPINS + 2000  # about a millisecond; after that, no next step is coming soon
 
