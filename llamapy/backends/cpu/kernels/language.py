@@ -129,16 +129,18 @@ def row(x: Rows, index: int) -> Floats:
     return x.data + index * x.stride
 
 
-def _prefetcher(locality: int) -> Callable[..., Any]:
+def _prefetcher(locality: int, write: int = 0) -> Callable[..., Any]:
     def emit(context: Any, builder: ir.IRBuilder, pointer: ir.Value) -> None:
         address = builder.bitcast(pointer, I8.as_pointer())
-        call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(locality), I32(1))
+        call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(write), I32(locality), I32(1))
 
     return primitive(lambda pointer: (types.none, emit))
 
 
-# Each starts fetching a cache line, and any address is safe. The second asks the caches not to keep it.
-prefetch, prefetch_once = _prefetcher(3), _prefetcher(0)
+# Each starts fetching a cache line, and any address is safe.
+prefetch = _prefetcher(locality=3)
+prefetch_once = _prefetcher(locality=0)  # and asks the caches not to keep it
+prefetch_to_write = _prefetcher(locality=3, write=1)  # and takes it from any other core that has it
 
 
 # Threads

@@ -20,7 +20,7 @@ from ..abi import (
     Step,
     Tiles,
 )
-from .language import as_floats, as_halves, as_words, inline, row
+from .language import as_floats, as_halves, as_words, inline, prefetch, prefetch_to_write, row
 from .simd import (
     DOT_TAKES_FULL_BYTES,
     FLOAT_TILE_ROWS,
@@ -169,6 +169,9 @@ def matmul_kernels(format: Format) -> list[Callable[..., Any]]:
             product(out, x, weight, addend, job.part, token, many, TILE_LANES)
             token += many
         while token < job.last:
+            for column in range(job.part * BLOCK, (job.part + 1) * BLOCK, 16):  # another core may hold these
+                prefetch_to_write(row(out, token) + column)
+                prefetch(row(addend if addend.width else out, token) + column)
             product(out, x, weight, addend, job.part, token, 1, BLOCK)
             token += 1
 
