@@ -96,7 +96,7 @@ class Instruction(NamedTuple):
     rows_per_job: int
     parts: Ints
     waits: int  # 1 if all earlier instructions must finish first
-    next_tiles: Bytes  # the weights that the next matmul reads
+    next_tiles: int  # the address of the weights that the next matmul reads
     next_tile_count: int
     next_tile_bytes: int
 

@@ -139,6 +139,7 @@ def _prefetcher(locality: int, write: int = 0) -> Callable[..., Any]:
 
 # Each starts fetching a cache line, and any address is safe.
 prefetch = _prefetcher(locality=3)
+prefetch_to_l2 = _prefetcher(locality=2)  # for more than the first cache holds
 prefetch_once = _prefetcher(locality=0)  # and asks the caches not to keep it
 prefetch_to_write = _prefetcher(locality=3, write=1)  # and takes it from any other core that has it
 

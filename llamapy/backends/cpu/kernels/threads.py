@@ -6,7 +6,7 @@ for *jobs* to finish, never for each other, so one that is asleep or slow to arr
 """
 
 from ..abi import COUNTER_STRIDE, Instruction, Ints, Team
-from .language import atomic_add, atomic_read, call, compare_and_swap, inline, prefetch, read
+from .language import as_bytes, atomic_add, atomic_read, call, compare_and_swap, inline, prefetch_to_l2, read
 from .simd import pause
 
 LOOK_AHEAD = 4096  # bytes: up to where the matmul's own prefetching starts
@@ -48,6 +48,7 @@ def walk(team: Team, me: int) -> int:
     first_job = 0
     needed = 0  # jobs that must be done before the present instruction starts
     unreported = 0  # jobs that this thread has done, and not yet added to the team's count
+    ahead = end = 0  # the addresses of what this thread will read first in the next matmul
     for index in range(team.length):
         instruction = read(Instruction, team.program, index)
         jobs = -(-instruction.rows[0] // instruction.rows_per_job) * instruction.parts[0]
@@ -55,9 +56,13 @@ def walk(team: Team, me: int) -> int:
             needed = first_job
         if jobs > 1:
             report(team, unreported)
+            while ahead < end and atomic_read(team.done) < needed:  # rather than wait, keep memory busy
+                ahead = fetch(ahead, 256)
             wait_until(team, team.done, needed)
             unreported = take_jobs(team, me, me, instruction, first_job, jobs)
-            look_ahead(team, me, instruction)
+            if instruction.next_tile_count:
+                ahead = fetch(next_run(team, me, instruction), LOOK_AHEAD)
+                end = next_run(team, me + 1, instruction)
             for neighbour in range(1, team.threads):
                 owner = (me + neighbour) % team.threads
                 unreported += take_jobs(team, me, owner, instruction, first_job, jobs)
@@ -103,12 +108,17 @@ def do_job(team: Team, me: int, instruction: Instruction, job: int) -> None:
 
 
 @inline
-def look_ahead(team: Team, me: int, instruction: Instruction) -> None:
-    """Keep memory busy between matmuls: start fetching this thread's run of the next one."""
-    tile = share(team, me, instruction.next_tile_count)
-    start = instruction.next_tiles + tile * instruction.next_tile_bytes
-    for line in range(0, min(LOOK_AHEAD, instruction.next_tile_bytes), 64):
-        prefetch(start + line)
+def next_run(team: Team, thread: int, instruction: Instruction) -> int:
+    """The address at which a thread's run of the next matmul starts."""
+    tile = share(team, thread, instruction.next_tile_count)
+    return instruction.next_tiles + tile * instruction.next_tile_bytes
+
+
+@inline
+def fetch(address: int, size: int) -> int:
+    for line in range(0, size, 64):
+        prefetch_to_l2(as_bytes(address + line))
+    return address + size
 
 
 @inline
@@ -121,7 +131,10 @@ def report(team: Team, jobs: int) -> int:
 
 @inline
 def claim(next_job: Ints, start: int, stop: int) -> int:
-    """Take the next of the jobs `start` to `stop`, or -1 if they are all taken."""
+    """Take the next of the jobs `start` to `stop`, or -1 if they are all taken.
+
+    The counter may jump to `start`, because no thread moves on before it has seen every run exhausted.
+    """
     while True:
         seen = atomic_read(next_job)
         job = max(seen, start)
