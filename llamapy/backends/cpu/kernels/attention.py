@@ -108,14 +108,15 @@ def attention_kernels(cache_dtype: str) -> list[Callable[..., Any]]:
         for i in range(queries):
             length = max(length, scratch.visible[i])
 
-        q = scratch.queries + first * size
-        next_page = PAGE * (heads.size + size)  # usually it follows in memory, so that is where to prefetch
+        q, to_values = scratch.queries + first * size, heads.size * PAGE
         for start in range(0, length, PAGE):  # scores = q @ keys
-            keys = keys_of(pages, heads, kv_head, start)
+            keys, more = keys_of(pages, heads, kv_head, start), start + PAGE < length
+            upcoming = keys_of(pages, heads, kv_head, start + PAGE if more else 0) + (
+                0 if more else to_values
+            )
             for lane in range(0, PAGE, TILE_LANES):
-                total = accumulate(
-                    zeros(queries, TILE_LANES), queries, q, size, keys + lane, PAGE, heads.size, next_page
-                )
+                total = zeros(queries, TILE_LANES)
+                total = accumulate(total, queries, q, size, keys + lane, PAGE, heads.size, upcoming + lane)
                 store(scratch.scores + start + lane, total, SEGMENT)
 
         for i in range(queries):
@@ -125,13 +126,10 @@ def attention_kernels(cache_dtype: str) -> list[Callable[..., Any]]:
         for lane in range(0, size, TILE_LANES):  # results = weights @ values
             total = zeros(queries, TILE_LANES)
             for start in range(0, length, PAGE):
-                values, depth = (
-                    keys_of(pages, heads, kv_head, start) + heads.size * PAGE,
-                    min(PAGE, length - start),
-                )
-                total = accumulate(
-                    total, queries, scratch.scores + start, SEGMENT, values + lane, size, depth, next_page
-                )
+                values = keys_of(pages, heads, kv_head, start) + to_values + lane
+                upcoming = keys_of(pages, heads, kv_head, min(start + PAGE, length - 1)) + to_values + lane
+                weights, depth = scratch.scores + start, min(PAGE, length - start)
+                total = accumulate(total, queries, weights, SEGMENT, values, size, depth, upcoming)
             store(scratch.results + lane, total, size + BLOCK)
 
     return [remember, attend, combine]
@@ -153,11 +151,11 @@ def combine(job: Job, out: Rows, partials: Rows, heads: Heads, step: Step) -> No
 
 @inline
 def accumulate(
-    total: Vector, rows: int, a: Floats, a_stride: int, b: Any, b_stride: int, depth: int, ahead: int
+    total: Vector, rows: int, a: Floats, a_stride: int, b: Any, b_stride: int, depth: int, upcoming: Any
 ) -> Vector:
-    """total + a @ b, for a (rows, depth) and b (depth, TILE_LANES)."""
+    """total + a @ b, for a (rows, depth) and b (depth, TILE_LANES). Meanwhile fetches the next b."""
     for i in range(depth):
-        prefetch(b + i * b_stride + ahead)
+        prefetch(upcoming + i * b_stride)
         total = fma(load(a + i, 1, rows, a_stride), load(b + i * b_stride, TILE_LANES), total)
     return total
 
