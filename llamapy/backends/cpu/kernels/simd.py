@@ -48,6 +48,7 @@ _WIDTH, TILE_LANES, FLOAT_TILE_ROWS, INTEGER_TILE_ROWS = {
     "portable": (4, 16, 2, 2),
 }[_SET]
 DOT_TAKES_FULL_BYTES = _SET == "avx512-vnni"  # see `dot_unsigned`
+FETCH_DISTANCE = 6144  # bytes; see `fetch_ahead`
 
 _FLOATS, _INTS = ir.VectorType(ir.FloatType(), _WIDTH), ir.VectorType(I32, _WIDTH)
 _SHORTS, _BYTES = ir.VectorType(I16, 2 * _WIDTH), ir.VectorType(I8, 4 * _WIDTH)
@@ -140,16 +141,16 @@ def store(pointer: Any, vector: Any, stride: Any = None) -> Definition:
 
 @inline
 def fetch_ahead(reading: Bytes, size: int, once: bool) -> None:
-    """While reading `size` bytes of a stream, fetch as many a memory page further on, where the hardware's
+    """While reading `size` bytes of a stream, fetch as many over a memory page on, where the hardware's
     own prefetcher does not look. Keep `size` to a few cache lines: a burst of prefetches stalls the core.
 
     Weights that are read only `once` had better not push everything else out of the caches.
     """
     for line in range(0, size, 64):
         if once and _AMD:
-            prefetch_once(reading + 4096 + line)
+            prefetch_once(reading + FETCH_DISTANCE + line)
         else:
-            prefetch(reading + 4096 + line)
+            prefetch(reading + FETCH_DISTANCE + line)
 
 
 def _addresses(builder: ir.IRBuilder, kind: VectorType, pointer: ir.Value, stride: Any) -> list[ir.Value]:
