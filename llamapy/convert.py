@@ -1,6 +1,5 @@
 """From a checkpoint's tensors to the kernels' tiles: in memory to run them, or into a `.bin`."""
 
-import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -51,8 +50,7 @@ class Conversion:
         self._done, self._total = 0, sum(map(self.nbytes, source.tensors))
 
     def nbytes(self, name: str) -> int:
-        shape = self._source.tensors[name].shape
-        return self.formats[name].nbytes(shape) if len(shape) == 2 else 4 * math.prod(shape)
+        return self.formats[name].nbytes(self._source.tensors[name].shape)
 
     def weights(self) -> TransformerWeights:
         tensors = {name: self._in_memory(name) for name in self._source.tensors}

@@ -52,6 +52,9 @@ class Format:
         return np.dtype([values, ("scales", np.float16, BLOCK)] if self.quantized else [values])
 
     def nbytes(self, shape: tuple[int, ...]) -> int:
+        """A vector is stored flat, and a matrix in tiles."""
+        if len(shape) == 1:
+            return shape[0] * self.bits // 8
         rows, columns = shape
         return padded(rows) * padded(columns) // BLOCK**2 * self.block.itemsize
 

@@ -1,7 +1,6 @@
 """Our own `.bin`: a header, then tensors in the kernels' order. `docs/bin-format.md` specifies it."""
 
 import json
-import math
 import struct
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
@@ -60,7 +59,7 @@ def _checkpoint(
         shape, format = tuple(entry["shape"]), FORMATS[entry["format"]]
         if entry["layout"] != LAYOUTS[len(shape)] or (len(shape) == 1 and format is not F32):
             raise ValueError(f"unknown layout {entry['layout']!r} of {format.name}")
-        stored = section(entry["offset"], _stored_size(shape, format))
+        stored = section(entry["offset"], format.nbytes(shape))
         if len(shape) == 1:
             return StoredTensor(shape, F32, lambda start, stop: stored.view(np.float32)[start:stop])
         matrix = Matrix(format, shape, stored)
@@ -93,7 +92,7 @@ def write(
             "layout": LAYOUTS[len(shape)],
             "offset": offset,
         }
-        size = offset + _stored_size(shape, formats[name])
+        size = offset + formats[name].nbytes(shape)
     settings = {key: getattr(tokenizer, key) for key in ("kind", "bos_id", "eos_id", "adds_bos")}
     header = {
         "config": asdict(source.config),
@@ -110,8 +109,4 @@ def write(
     for name, shape in tensor_shapes(source.config):
         yield bytes(-size % ALIGNMENT)
         yield from encode(name)
-        size = _stored_size(shape, formats[name])
-
-
-def _stored_size(shape: tuple[int, ...], format: Format) -> int:
-    return format.nbytes(shape) if len(shape) == 2 else 4 * math.prod(shape)
+        size = formats[name].nbytes(shape)

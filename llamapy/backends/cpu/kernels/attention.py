@@ -17,7 +17,7 @@ from numba import float32
 from ....kv_cache import PAGE
 from ....quant import BLOCK
 from ..abi import MOST_QUERIES, SEGMENT, Floats, Heads, Ints, Job, Rows, Span, Step, Words
-from .language import as_floats, as_halves, as_words, inline, prefetch, read, row
+from .language import as_floats, as_halves, as_words, inline, prefetch, read, round_up, row
 from .simd import (
     FLOAT_TILE_ROWS,
     TILE_LANES,
@@ -110,10 +110,11 @@ def attention_kernels(cache_dtype: str) -> list[Callable[..., Any]]:
 
         q, to_values = scratch.queries + first * size, heads.size * PAGE
         for start in range(0, length, PAGE):  # scores = q @ keys
-            keys, more = keys_of(pages, heads, kv_head, start), start + PAGE < length
-            upcoming = keys_of(pages, heads, kv_head, start + PAGE if more else 0) + (
-                0 if more else to_values
-            )
+            keys = keys_of(pages, heads, kv_head, start)
+            if start + PAGE < length:
+                upcoming = keys_of(pages, heads, kv_head, start + PAGE)
+            else:  # after the last keys come the first values
+                upcoming = keys_of(pages, heads, kv_head, 0) + to_values
             for lane in range(0, PAGE, TILE_LANES):
                 total = zeros(queries, TILE_LANES)
                 total = accumulate(total, queries, q, size, keys + lane, PAGE, heads.size, upcoming + lane)
@@ -121,7 +122,7 @@ def attention_kernels(cache_dtype: str) -> list[Callable[..., Any]]:
 
         for i in range(queries):
             summary = scratch.results + i * (size + BLOCK) + size
-            weigh(scratch.scores + i * SEGMENT, scratch.visible[i], -(-length // PAGE) * PAGE, summary)
+            weigh(scratch.scores + i * SEGMENT, scratch.visible[i], round_up(length, PAGE), summary)
 
         for lane in range(0, size, TILE_LANES):  # results = weights @ values
             total = zeros(queries, TILE_LANES)

@@ -11,6 +11,7 @@ from numba.core import cgutils
 from numba.core.typing.templates import AbstractTemplate, infer_global, signature
 from numba.extending import lower_builtin
 
+from ....quant import padded
 from ..abi import Floats, Rows
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
@@ -24,6 +25,9 @@ def inline(function: Function) -> Function:
     """Compile a function into its callers, once for each set of types and constants that they pass."""
     options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
     return njit(forceinline=True, error_model="numpy", **options)(function)
+
+
+round_up = inline(padded)
 
 
 def define(function: Any, definition: Callable[..., Definition | None], *patterns: Any) -> None:

@@ -1,4 +1,4 @@
-"""The sampler's loops over the vocabulary. As in run.c, sums are float32 and run from left to right."""
+"""The sampler's loops over the vocabulary. Sums round as run.c's do: in float32, from left to right."""
 
 import math
 
@@ -6,13 +6,13 @@ from numba import float32
 
 from ....quant import BLOCK
 from ..abi import Floats, Ints
-from .language import as_words
+from .language import as_words, round_up
 from .simd import exp, load, max_lanes, scalar, store, sum_lanes, zeros
 
 
 def softmax(values: Floats, count: int, largest: float, temperature: float) -> None:
     """Turn logits into probabilities, in place. The array is padded to a multiple of 32."""
-    for i in range(count, count + -count % BLOCK):
+    for i in range(count, round_up(count, BLOCK)):
         values[i] = -math.inf
     total = zeros(1, 1)
     for i in range(0, count, BLOCK):

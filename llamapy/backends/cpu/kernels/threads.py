@@ -96,13 +96,21 @@ def settle(team: Team, me: int, since: Place, until: int, needed: int) -> None:
     turn = 0 if atomic_read(team.helpers) == team.threads - 1 else PATIENCE  # no patience with the absent
     while atomic_read(team.done) < needed:
         if turn == PATIENCE:
-            first_job = since.job
-            for index in range(since.instruction, until):
-                instruction = read(Instruction, team.program, index)
-                for neighbour in range(1, team.threads if job_count(instruction) > 1 else 0):
-                    report(team, take_jobs(team, me, (me + neighbour) % team.threads, instruction, first_job))
-                first_job += job_count(instruction)
+            help_others(team, me, since, until)
         turn = idle(team, turn)
+
+
+@inline
+def help_others(team: Team, me: int, since: Place, until: int) -> None:
+    """Do what is left of the other threads' runs. A single job is in no run: it is the leader's."""
+    first_job = since.job
+    for index in range(since.instruction, until):
+        instruction = read(Instruction, team.program, index)
+        jobs = job_count(instruction)
+        if jobs > 1:
+            for neighbour in range(1, team.threads):
+                report(team, take_jobs(team, me, (me + neighbour) % team.threads, instruction, first_job))
+        first_job += jobs
 
 
 @inline
