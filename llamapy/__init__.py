@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 from .errors import Error
 
 if TYPE_CHECKING:
-    from .api import Completion, Model, Stream, export, load
+    from .api import Completion, Model, Perplexity, Stream, export, load
 
-__all__ = ["Completion", "Error", "Model", "Stream", "export", "load"]
+__all__ = ["Completion", "Error", "Model", "Perplexity", "Stream", "export", "load"]
 
 
 def __getattr__(name: str) -> Any:

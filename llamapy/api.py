@@ -10,11 +10,14 @@ from typing import Any, Self, overload
 import numpy as np
 
 from .backends.cpu.cores import usable_cores
-from .convert import Conversion
+from .convert import choose_formats, converted, load_weights
 from .engine import Engine, Request
 from .errors import Error
-from .formats import Checkpoint, open_checkpoint
-from .formats.locate import PathLike
+from .exporting import Exported, export_checkpoint
+from .formats.checkpoint import Checkpoint
+from .formats.locate import PathLike, open_checkpoint
+from .formats.targets import TARGETS
+from .perplexity import Perplexity, measure
 from .progress import Progress, no_progress
 from .sampler import Sampler
 from .tokenizer import TextStream
@@ -71,7 +74,7 @@ def load(
     *,
     progress: Progress = no_progress,
 ) -> "Model":
-    """Open a llamapy or llama2.c `.bin`, a Hugging Face folder, or a hub id."""
+    """Open a `.bin`, GGUF or PyTorch file, a Hugging Face or Meta folder, or a hub id."""
     if quantize not in (None, "q8_0", "q4_0"):
         raise Error(f"quantize is {quantize!r}, but must be 'q8_0' or 'q4_0'")
     return Model(open_checkpoint(source, tokenizer, progress), threads, context, quantize, progress)
@@ -82,15 +85,20 @@ def export(
     output: PathLike,
     dtype: str | None = None,
     *,
+    format: str | None = None,
     tokenizer: PathLike | None = None,
     force: bool = False,
     progress: Progress = no_progress,
-) -> None:
-    """Write anything that `load` opens as one `.bin`, with its matrices in `dtype` or as stored."""
-    if Path(output).suffix == ".gguf":
-        raise Error(f"{output}: llamapy does not write GGUF; choose a name that ends in .bin")
-    Conversion(open_checkpoint(source, tokenizer, progress), dtype, progress).export(
-        Path(output).expanduser(), force
+) -> Exported:
+    """Write anything that `load` opens in a file format, with its matrices in `dtype` or as stored."""
+    path = Path(output).expanduser()
+    format = format or ("gguf" if path.suffix.lower() == ".gguf" else "bin")
+    if format not in TARGETS:
+        raise Error(f"the format {format!r} is unknown; choose from {', '.join(TARGETS)}")
+    if dtype not in (None, *(dtypes := TARGETS[format].dtypes)):
+        raise Error(f"the {format} format cannot have the dtype {dtype!r}; choose from {', '.join(dtypes)}")
+    return export_checkpoint(
+        open_checkpoint(source, tokenizer, progress), path, dtype, format, force, progress
     )
 
 
@@ -115,11 +123,11 @@ class Model:
         quantize: str | None,
         progress: Progress,
     ) -> None:
-        conversion = Conversion(source, quantize, progress)
+        source = converted(source, choose_formats(source, quantize))
         self.config, self.tokenizer = source.config, source.tokenizer
         self.context = choose_context(context, self.config.seq_len)
-        self.threads = choose_threads(threads, sum(map(conversion.nbytes, source.tensors)))
-        self.weights = conversion.weights()
+        self.threads = choose_threads(threads, sum(t.format.nbytes(t.shape) for t in source.tensors.values()))
+        self.weights = load_weights(source, progress)
         self._stop_ids = frozenset(source.stop_ids)
         engine = Engine(self.config, self.weights, self.tokenizer.vocab_size, self.threads)
         self._engine: Engine | None = engine
@@ -163,7 +171,40 @@ class Model:
 
     def logits(self, token_ids: Sequence[int]) -> np.ndarray:
         """float32, (len(token_ids), vocab_size): row i scores the token that follows the first i + 1."""
-        return self._open_engine().logits(self._checked(token_ids))
+        tokens = self._checked(token_ids)
+        logits = np.empty((len(tokens), self.config.vocab_size), np.float32)
+        with closing(self._open_engine().logit_rows(tokens)) as rows:
+            for index, row in enumerate(rows):
+                logits[index] = row
+        return logits
+
+    def perplexity(
+        self,
+        text: str,
+        context: int | None = None,
+        chunks: int | None = None,
+        against: "Model | None" = None,
+        *,
+        progress: Progress = no_progress,
+    ) -> Perplexity:
+        """Score a text in separate chunks of `context` tokens, and compare with a reference model."""
+        longest = min(self.context, (against or self).context)
+        context = _whole_number("context", min(512, longest) if context is None else context, 3, longest)
+        tokenizer = self.tokenizer
+        tokens = tokenizer.encode(text, tokenizer.adds_bos, control_tokens=False)
+        if (
+            against
+            and against.tokenizer.encode(text, against.tokenizer.adds_bos, control_tokens=False) != tokens
+        ):
+            raise Error("the two models tokenise this text differently, so their predictions do not compare")
+        if len(tokens) < context:
+            raise Error(f"the text has {len(tokens)} tokens, but a chunk needs {context}; lower --context")
+        starts = range(0, len(tokens) - context + 1, context)
+        starts = starts if chunks is None else starts[: _whole_number("chunks", chunks, 1)]
+        bos = [tokenizer.bos_id] if tokenizer.adds_bos and tokenizer.bos_id is not None else []
+        windows = [self._checked(bos + tokens[start + len(bos) : start + context]) for start in starts]
+        reference = against._open_engine().logit_rows if against else None
+        return measure(windows, self._open_engine().logit_rows, reference, progress)
 
     def prompt_tokens(self, prompt: Prompt) -> list[int]:
         """The ids that generation starts from. Text gets BOS if the model expects it; ids never do."""

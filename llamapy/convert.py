@@ -1,119 +1,147 @@
-"""From a checkpoint's tensors to the kernels' tiles: in memory to run them, or into a `.bin`."""
+"""Changing the format of a checkpoint's weights, and putting them in memory as the kernels read them."""
 
-from collections.abc import Iterable, Iterator
-from pathlib import Path
+from collections import Counter, deque
+from collections.abc import Generator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
+from .backends.cpu.cores import usable_cores
 from .backends.cpu.native import load_libraries
 from .errors import Error
-from .files import write_atomically
-from .formats import Checkpoint, bin
+from .files import Part
+from .formats.bin import kernel_order
+from .formats.checkpoint import Checkpoint, StoredTensor
 from .formats.diagnose import about
+from .formats.targets import TARGETS
 from .model import TransformerWeights
-from .progress import Progress
-from .quant import BLOCK, F32, FORMATS, Q4_0, Q8_0, Format, Matrix, aligned_zeros, padded, tile
+from .progress import Progress, megabytes, notice
+from .quant import BF16, BLOCK, F16, F32, FORMATS, Q4_0, Q8_0, Format, Matrix, aligned_zeros
 
-CHUNK_WEIGHTS = 1 << 20  # converted at a time: memory stays small however large a tensor is
-
-
-def encode(values: np.ndarray, format: Format) -> np.ndarray:
-    """(rows, columns) floats as tiles, in bytes."""
-    if any(size % BLOCK for size in values.shape):
-        values = np.pad(values, [(0, -size % BLOCK) for size in values.shape])
-    if not format.quantized:
-        return tile(format, _narrowed(values, format.value_type)).view(np.uint8).ravel()
-    values = _narrowed(values, np.float32)
-    codes, scales = np.empty(values.shape, np.uint8), np.empty(values.size // BLOCK, np.float32)
-    load_libraries("quantize")["quantize"].call(f"quantize_{format.name}", codes, scales, values, len(scales))
-    return tile(format, codes, _narrowed(scales, np.float16)).view(np.uint8).ravel()
+MOST_THREADS = 8  # more would only wait for the disk, or for the interpreter
 
 
-def _narrowed(values: np.ndarray, dtype: type) -> np.ndarray:
-    if values.dtype == dtype and dtype is not np.float32:
-        return np.ascontiguousarray(values)
-    with np.errstate(over="ignore", invalid="ignore"):
-        values = np.ascontiguousarray(values, dtype)
-        if not np.isfinite(values).all():
-            raise Error("it holds NaN, infinity, or a value too large for the format")
-    return values
+def choose_formats(source: Checkpoint, dtype: str | None, target: str = "bin") -> dict[str, Format]:
+    """A format for each tensor: `dtype`, or as stored, or wider where the target cannot hold that."""
+    holds = TARGETS[target].holds
+    # Four bits cost most in the classifier, whose errors no later layer evens out.
+    classifier = "token_embedding" if source.config.tied_classifier else "classifier"
+    formats, growth = {}, Counter[tuple[Format, Format]]()
+    for name, tensor in source.tensors.items():
+        wanted = FORMATS[dtype] if dtype else tensor.format
+        wanted = Q8_0 if dtype == Q4_0.name and name == classifier else wanted
+        formats[name] = format = wanted if len(tensor.shape) == 2 else F32
+        if not holds(format, tensor.columns):
+            # f32 keeps every value. f16 is for where half the size matters more than errors far below those
+            # of quantising.
+            narrow = (dtype or target == "bin") and holds(F16, tensor.columns)
+            formats[name] = wider = F16 if narrow else F32
+            if format.quantized and not target.startswith("llama2c"):
+                growth[format, wider] += tensor.shape[0] * (
+                    wider.row_bytes(tensor.columns) - format.row_bytes(tensor.columns)
+                )
+    for (format, wider), size in growth.items():
+        cause = "have no kernel" if target == "bin" else f"do not fit the {target} format"
+        notice(
+            f"{format.name} weights that {cause} are widened to {wider.name}: {megabytes(size)} more memory"
+        )
+    return formats
 
 
-class Conversion:
-    """A checkpoint with its matrices in the format `dtype`, or as they are stored."""
+def converted(source: Checkpoint, formats: dict[str, Format]) -> Checkpoint:
+    """The same model, whose tensors are checked and converted as they are read."""
 
-    def __init__(self, source: Checkpoint, dtype: str | None, progress: Progress) -> None:
-        if dtype is not None and dtype not in FORMATS:
-            raise Error(f"the format {dtype!r} is unknown; choose from {', '.join(FORMATS)}")
-        self._source, self._progress = source, progress
-        self.formats = {name: self._format(name, dtype) for name in source.tensors}
-        self._done, self._total = 0, sum(map(self.nbytes, source.tensors))
-
-    def nbytes(self, name: str) -> int:
-        return self.formats[name].nbytes(self._source.tensors[name].shape)
-
-    def weights(self) -> TransformerWeights:
-        tensors = {name: self._in_memory(name) for name in self._source.tensors}
-        return TransformerWeights.from_tensors(self._source.config, tensors)
-
-    def export(self, output: Path, force: bool) -> None:
-        chunks = bin.write(self._source, self.formats, self._chunks)
-        with about(output):
-            if not output.exists():
-                output.parent.mkdir(parents=True, exist_ok=True)
-            elif not output.is_file():
-                raise Error("this exists and is not a file; name the .bin to write")
-            elif any(output.samefile(file) for file in self._source.files):
-                raise Error("this is the source; choose another name for the output")
-            elif not force:
-                if not _holds(output, chunks):
-                    raise Error("a different file has this name; give --force to replace it")
-                return
-            write_atomically(output, chunks)
-
-    def _format(self, name: str, dtype: str | None) -> Format:
-        tensor = self._source.tensors[name]
-        if len(tensor.shape) == 1:
-            return F32
-        # Four bits cost most in the classifier, whose errors no later layer evens out.
-        classifier = "token_embedding" if self._source.config.tied_classifier else "classifier"
-        if dtype == Q4_0.name and name == classifier:
-            return Q8_0
-        return FORMATS[dtype] if dtype else tensor.format
-
-    def _in_memory(self, name: str) -> Matrix | np.ndarray:
-        tensor, format = self._source.tensors[name], self.formats[name]
-        if tensor.tiled and tensor.format is format:
-            return tensor.tiled
-        data, offset = aligned_zeros(self.nbytes(name)), 0
-        for chunk in self._chunks(name):
-            data[offset : offset + len(chunk)] = chunk
-            offset += len(chunk)
-        return Matrix(format, tensor.shape, data) if len(tensor.shape) == 2 else data.view(np.float32)
-
-    def _chunks(self, name: str) -> Iterator[memoryview]:
-        with about(self._source.files[0]):
+    def read(name: str, start: int, stop: int) -> np.ndarray:
+        tensor, format = source.tensors[name], formats[name]
+        with about(source.files[0]):
+            if format is tensor.format and format is not F32:
+                return tensor.read(start, stop)
             try:
-                for chunk in self._encoded(name):
-                    yield chunk.data
-                    self._done += len(chunk)
-                    self._progress("converting", self._done, self._total)
+                return encode(tensor.values(start, stop), format)
             except Error as error:
                 raise Error(f"cannot convert the tensor {name}: {error}") from None
 
-    def _encoded(self, name: str) -> Iterator[np.ndarray]:
-        tensor, format = self._source.tensors[name], self.formats[name]
-        rows = tensor.shape[0]
-        if len(tensor.shape) == 1:
-            yield _narrowed(tensor.read(0, rows), np.float32).view(np.uint8)
-        elif tensor.tiled and tensor.format is format:
-            yield tensor.tiled.data
+    tensors = {}
+    for name, tensor in source.tensors.items():
+        format, kept = formats[name], formats[name] is tensor.format
+        if format.quantized and not kept:
+            load_libraries("quantize")  # here, where Ctrl-C can reach the compiler
+        with about(source.files[0]):
+            if not name.endswith((".bq", ".bk", ".bv")) and _all_zeros(tensor):
+                raise Error(
+                    f"the tensor {name} is all zeros, as in an unfinished download; get the model again"
+                )
+        tensors[name] = StoredTensor(
+            tensor.shape, format, partial(read, name), tensor.tiled if kept else None
+        )
+    return replace(source, tensors=tensors)
+
+
+def _all_zeros(tensor: StoredTensor) -> bool:
+    if tensor.tiled:
+        return not (tensor.tiled.data[:64].any() or tensor.tiled.data.any())
+    return not any(tensor.read(*rows).any() for rows in [(0, 1), *tensor.chunks()])
+
+
+def encode(values: np.ndarray, format: Format) -> np.ndarray:
+    """(rows, columns) float32 as stored rows, (rows, bytes)."""
+    if format.quantized:
+        if values.shape[1] % BLOCK:
+            values = np.pad(values, [(0, 0), (0, -values.shape[1] % BLOCK)])
+        values = np.ascontiguousarray(values, np.float32)
+        rows = np.empty((len(values), format.row_bytes(values.shape[1])), np.uint8)
+        fits = load_libraries("quantize")["quantize"].call(
+            f"quantize_{format.name}", rows, values, values.size
+        )
+    else:
+        with np.errstate(over="ignore", invalid="ignore"):
+            rows = np.ascontiguousarray(values, _float_type(format))
+            fits = bool(np.isfinite(rows).all())
+    if not fits:
+        raise Error("it holds NaN, infinity, or a value too large for the format")
+    return rows.view(np.uint8)
+
+
+def _float_type(format: Format) -> type:
+    if format is BF16:
+        from ml_dtypes import bfloat16  # NumPy has none, and this library is slow to import
+
+        return bfloat16
+    return np.float16 if format is F16 else np.float32
+
+
+def made_in_order(parts: list[Part]) -> Generator[np.ndarray, None, None]:
+    """Each part's bytes, while other threads make the next few."""
+    threads = min(usable_cores(), MOST_THREADS)
+    pending: deque[Future[np.ndarray]] = deque()
+    with ThreadPoolExecutor(threads) as pool:
+        for part in parts:
+            pending.append(pool.submit(part.make))
+            if len(pending) > 4 * threads:
+                yield pending.popleft().result().ravel().view(np.uint8)
+        while pending:
+            yield pending.popleft().result().ravel().view(np.uint8)
+
+
+def load_weights(source: Checkpoint, progress: Progress) -> TransformerWeights:
+    """Tiles that a file has stay where they are mapped. The rest go into one allocation."""
+    loose = {
+        name: tensor for name, tensor in source.tensors.items() if len(tensor.shape) == 2 and not tensor.tiled
+    }
+    parts = [part for tensor in loose.values() for part in kernel_order(tensor)]
+    memory, done = aligned_zeros(sum(part.size for part in parts)), 0
+    for tiles in made_in_order(parts):
+        memory[done : done + len(tiles)] = tiles
+        done += len(tiles)
+        progress("converting", done, len(memory))
+
+    weights: dict[str, Matrix | np.ndarray] = {}
+    for name, tensor in source.tensors.items():
+        if name in loose:
+            data, memory = np.split(memory, [tensor.format.nbytes(tensor.shape)])
+            weights[name] = Matrix(tensor.format, tensor.shape, data)
         else:
-            step = padded(max(1, CHUNK_WEIGHTS // tensor.shape[1]))
-            for start in range(0, rows, step):
-                yield encode(tensor.read(start, min(start + step, rows)), format)
-
-
-def _holds(path: Path, chunks: Iterable[bytes | memoryview]) -> bool:
-    with path.open("rb") as file:
-        return all(file.read(len(chunk)) == bytes(chunk) for chunk in chunks) and not file.read(1)
+            weights[name] = tensor.tiled or tensor.values(0, tensor.shape[0]).ravel()
+    return TransformerWeights.from_tensors(source.config, weights)

@@ -2,6 +2,7 @@
 
 import threading
 from collections import deque
+from collections.abc import Generator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -66,7 +67,6 @@ class Engine:
         graph = Graph()
         logits = forward(graph, config, weights, self.state)
         self._backend = CpuBackend(graph, logits, self.state.batch, self.state.kv_cache, threads)
-        self._vocab_size = config.vocab_size
         self._token_count = token_count  # the classifier's rows past this are padding, and never sampled
         self._workspace = Workspace(token_count)
         self._waiting: deque[Request] = deque()
@@ -103,18 +103,18 @@ class Engine:
                     request.choose(next(logits)[: self._token_count], self._workspace)
                 request.computed = last.position + 1
 
-    def logits(self, tokens: list[int]) -> np.ndarray:
-        """(len(tokens), vocab_size): what follows each token."""
-        result = np.empty((len(tokens), self._vocab_size), np.float32)
-        entries = [Entry(token, position, id(result), True) for position, token in enumerate(tokens)]
-        with self._lock:
-            try:
-                for start in range(0, len(entries), BATCH_CAPACITY):
-                    rows = slice(start, start + BATCH_CAPACITY)
-                    result[rows] = self._forward(entries[rows])
-            finally:
-                self.state.kv_cache.release(id(result))
-        return result
+    def logit_rows(self, tokens: list[int], first: int = 0) -> Generator[np.ndarray, None, None]:
+        """(vocab_size,) for each token from `first` on: what follows it. Finish or close the generator."""
+        sequence = object()
+        entries = [Entry(token, p, id(sequence), p >= first) for p, token in enumerate(tokens)]
+        try:
+            for start in range(0, len(entries), BATCH_CAPACITY):
+                with self._lock:
+                    rows = self._forward(entries[start : start + BATCH_CAPACITY]).copy()
+                yield from rows
+        finally:
+            with self._lock:
+                self.state.kv_cache.release(id(sequence))
 
     def close(self) -> None:
         with self._lock:

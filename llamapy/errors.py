@@ -1,5 +1,24 @@
-"""The one exception that a caller can cause."""
+"""The one exception that a caller can cause, and the check that settings from a file go through."""
+
+from dataclasses import fields
+from typing import Any
 
 
 class Error(Exception):
     """Bad input. The message is one line that names the cause and, where there is one, the remedy."""
+
+
+def check_fields(settings: Any) -> None:
+    """The numbers of a dataclass must be of their declared types, and positive."""
+    for field in fields(settings):
+        value = getattr(settings, field.name)
+        whole = field.type is int or (field.type == int | None and value is not None)
+        if whole and not (type(value) is int and 0 < value < 2**31):
+            raise Error(f"{field.name} is {value!r:.60}, but must be a positive whole number")
+        if field.type is float and not is_positive(value):
+            raise Error(f"{field.name} is {value!r:.60}, but must be a positive number")
+
+
+def is_positive(value: Any) -> bool:
+    """And a number that float32 holds."""
+    return type(value) in (int, float) and 1e-37 < value < 1e38

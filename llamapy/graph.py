@@ -38,14 +38,15 @@ class Graph:
         return self._record("embed", Tensor(table.shape[1]), table, batch)
 
     def rmsnorm(self, x: Tensor, weight: np.ndarray, epsilon: float) -> Tensor:
-        """out = x / sqrt(mean(x²) + epsilon) * weight"""
-        _check(weight.shape == (x.width,), f"rmsnorm of width {x.width} with weights {weight.shape}")
-        return self._record("rmsnorm", Tensor(x.width, x.wanted_only), x, weight, epsilon)
+        """out = x / sqrt(mean(x²) + epsilon) * weight. A shorter weight norms each head of its size."""
+        _check(x.width % len(weight) == 0, f"rmsnorm of width {x.width} with weights {weight.shape}")
+        return self._record("rmsnorm", Tensor(x.width, x.wanted_only), x, weight, float(epsilon))
 
-    def matmul(self, x: Tensor, weight: Matrix) -> Tensor:
-        """out = x @ weight.T: (tokens, inputs) by (outputs, inputs) gives (tokens, outputs)"""
+    def matmul(self, x: Tensor, weight: Matrix, bias: np.ndarray | None = None) -> Tensor:
+        """out = x @ weight.T + bias: (tokens, inputs) by (outputs, inputs) gives (tokens, outputs)"""
         _check(weight.shape[1] == x.width, f"matmul of width {x.width} with weights {weight.shape}")
-        return self._record("matmul", Tensor(weight.shape[0], x.wanted_only), x, weight)
+        _check(bias is None or bias.shape == weight.shape[:1], f"the bias of weights {weight.shape}")
+        return self._record("matmul", Tensor(weight.shape[0], x.wanted_only), x, weight, bias)
 
     def add(self, a: Tensor, b: Tensor) -> Tensor:
         """out = a + b"""
@@ -55,9 +56,9 @@ class Graph:
         """out = gate * sigmoid(gate) * up"""
         return self._record("swiglu", _common_shape(gate, up), gate, up)
 
-    def rotations(self, frequencies: np.ndarray, batch: Batch) -> Tensor:
-        """out[t, 2j], out[t, 2j + 1] = cosine and sine of (position of t * frequencies[j])"""
-        return self._record("rotations", Tensor(2 * len(frequencies)), frequencies, batch)
+    def rotations(self, frequencies: np.ndarray, magnitude: float, batch: Batch) -> Tensor:
+        """out[t, 2j], out[t, 2j + 1] = magnitude * cosine and sine of (position of t * frequencies[j])"""
+        return self._record("rotations", Tensor(2 * len(frequencies)), frequencies, float(magnitude), batch)
 
     def rope(self, x: Tensor, rotations: Tensor) -> Tensor:
         """Turn the pair (2j, 2j + 1) of every head by the token's j-th rotation."""
@@ -67,7 +68,7 @@ class Graph:
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, cache: CacheLayer, batch: Batch) -> Tensor:
         """Put k and v in the cache. Then, for each head, out[t] = softmax(q[t] @ K.T / sqrt(head_size)) @ V,
-        where K and V are what t's sequence has cached up to t's position.
+        where K and V are what t's sequence has cached up to t's position, within the cache's window.
 
         Neighbouring query heads share a key-value head when there are fewer of those.
         """

@@ -32,6 +32,7 @@ class CacheLayer:
     kv_heads: int
     head_size: int
     dtype: str  # "f32" or "f16"
+    window: int | None = None  # a token sees only this many positions, its own included
 
 
 @dataclass(eq=False)

@@ -1,14 +1,15 @@
 """LLaMA: its shape, its weights, what changes as it runs, and the forward pass."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from .errors import Error
+from .errors import Error, check_fields
 from .graph import Graph, Tensor
 from .kv_cache import Batch, CacheLayer, KVCache
 from .quant import F32, Matrix
+from .rope import RopeScaling, plain_frequencies
 
 
 @dataclass(frozen=True)
@@ -24,14 +25,18 @@ class Config:
     tied_classifier: bool  # the embedding table is also the classifier
     rope_theta: float = 10000.0
     norm_epsilon: float = 1e-5
+    # What the families add to the first LLaMA.
+    rope_scaling: RopeScaling | None = None  # Llama 3.1, and other long contexts
+    sliding_window: int | None = None  # Mistral: a token sees only this many positions
+    qkv_bias: bool = False  # Qwen2
+    qk_norm: bool = False  # Qwen3
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            value = getattr(self, field.name)
-            if field.type is int and not (type(value) is int and 0 < value < 2**31):
-                raise Error(f"{field.name} is {value!r}, but must be a positive whole number")
-            if field.type is float and not (type(value) in (int, float) and 0 < value < 1e38):
-                raise Error(f"{field.name} is {value!r}, but must be a positive number")
+        check_fields(self)
+        if self.rope_theta <= 1:
+            raise Error(f"the RoPE base is {self.rope_theta}, but must be above 1")
+        if self.rope_scaling and len(self.rope_scaling.table) not in (0, self.head_size // 2):
+            raise Error(f"the table of RoPE divisors does not fit heads of {self.head_size}")
         if self.n_heads % self.n_kv_heads:
             raise Error(f"{self.n_kv_heads} key-value heads cannot serve {self.n_heads} query heads evenly")
         if self.head_size % 2:
@@ -46,6 +51,8 @@ class Config:
             "wq": (q_dim, dim),
             "wk": (kv_dim, dim),
             "wv": (kv_dim, dim),
+            **({"bq": (q_dim,), "bk": (kv_dim,), "bv": (kv_dim,)} if self.qkv_bias else {}),
+            **({"q_norm": (self.head_size,), "k_norm": (self.head_size,)} if self.qk_norm else {}),
             "wo": (dim, q_dim),
             "ffn_norm": (dim,),
             "w1": (hidden_dim, dim),
@@ -55,7 +62,11 @@ class Config:
 
     def rope_frequencies(self) -> np.ndarray:
         """(head_size / 2,): the angle by which each pair of a head turns from one position to the next."""
-        return (self.rope_theta ** -(np.arange(0, self.head_size, 2) / self.head_size)).astype(np.float32)
+        divisors = self.rope_scaling.divisors(self.rope_theta, self.head_size) if self.rope_scaling else 1
+        return (plain_frequencies(self.rope_theta, self.head_size) / divisors).astype(np.float32)
+
+    def rope_magnitude(self) -> float:
+        return self.rope_scaling.magnitude if self.rope_scaling else 1.0
 
 
 @dataclass
@@ -69,6 +80,11 @@ class LayerWeights:
     w1: Matrix  # (hidden_dim, dim), the gate
     w3: Matrix  # (hidden_dim, dim), up
     w2: Matrix  # (dim, hidden_dim), down
+    bq: np.ndarray | None = None  # (n_heads * head_size,)
+    bk: np.ndarray | None = None  # (n_kv_heads * head_size,)
+    bv: np.ndarray | None = None  # (n_kv_heads * head_size,)
+    q_norm: np.ndarray | None = None  # (head_size,)
+    k_norm: np.ndarray | None = None  # (head_size,)
 
 
 @dataclass
@@ -97,19 +113,26 @@ class RunState:
     def create(cls, config: Config, weight_format: str, batch_capacity: int) -> "RunState":
         # Halves are as precise as any narrower weights deserve, and attention reads them twice as fast.
         dtype = "f32" if weight_format == F32.name else "f16"
-        layers = [CacheLayer(i, config.n_kv_heads, config.head_size, dtype) for i in range(config.n_layers)]
+        layers = [
+            CacheLayer(index, config.n_kv_heads, config.head_size, dtype, config.sliding_window)
+            for index in range(config.n_layers)
+        ]
         return cls(Batch(batch_capacity), KVCache(layers))
 
 
 def forward(g: Graph, config: Config, weights: TransformerWeights, state: RunState) -> Tensor:
     """From a batch of tokens to the logits of what follows them. Runs once, to record the graph."""
     x = g.embed(weights.token_embedding, state.batch)  # (tokens, dim)
-    rotations = g.rotations(config.rope_frequencies(), state.batch)  # (tokens, head_size)
+    rotations = g.rotations(config.rope_frequencies(), config.rope_magnitude(), state.batch)
 
     for layer, cache in zip(weights.layers, state.kv_cache.layers, strict=True):
         # Attention: each token gathers from the tokens before it.
         h = g.rmsnorm(x, layer.attention_norm, config.norm_epsilon)
-        q, k, v = g.matmul(h, layer.wq), g.matmul(h, layer.wk), g.matmul(h, layer.wv)
+        q = g.matmul(h, layer.wq, layer.bq)  # (tokens, n_heads * head_size)
+        k, v = g.matmul(h, layer.wk, layer.bk), g.matmul(h, layer.wv, layer.bv)
+        if layer.q_norm is not None and layer.k_norm is not None:
+            q = g.rmsnorm(q, layer.q_norm, config.norm_epsilon)
+            k = g.rmsnorm(k, layer.k_norm, config.norm_epsilon)
         q, k = g.rope(q, rotations), g.rope(k, rotations)
         h = g.attention(q, k, v, cache, state.batch)  # (tokens, n_heads * head_size)
         x = g.add(x, g.matmul(h, layer.wo))

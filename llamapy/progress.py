@@ -3,10 +3,19 @@
 import logging
 from collections.abc import Callable
 
-Progress = Callable[[str, int, int], None]  # (what is being done, bytes done, bytes in all)
+Progress = Callable[[str, int, int], None]  # (what is being done, how much is done, how much in all)
 
 notice = logging.getLogger("llamapy").info
 
 
 def no_progress(task: str, done: int, total: int) -> None:
     pass
+
+
+def megabytes(size: int) -> str:
+    return f"{size / 1e6:,.1f} MB" if size >= 100_000 else f"{size / 1e3:.1f} kB"
+
+
+def printable(text: str) -> str:
+    """A message may quote a file, and what a file holds must not steer the terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

@@ -1,14 +1,13 @@
-"""The weight formats, and the tiled order in which a matrix is stored.
+"""The weight formats, and the tiled order in which the kernels read a matrix.
 
-A matrix is (outputs, inputs), padded with zeros to multiples of 32 and cut into blocks of 32 x 32.
-The blocks of the same 32 rows follow each other, and make a tile. Inside a block the *row* varies
-fastest, so one vector load brings a few columns of many rows. Each vector lane then works on a row
-of its own, and a product needs no sum across lanes.
+A matrix is (outputs, inputs). Files store it row by row. For the kernels it is padded with zeros and cut
+into blocks of 32 rows, and the blocks of the same rows follow each other to make a tile. Inside a block
+the *row* varies fastest, so one vector load brings a few columns of many rows. Each vector lane then
+works on a row of its own, and a product needs no sum across lanes.
 """
 
 from dataclasses import dataclass
 from functools import cached_property
-from importlib import import_module
 
 import numpy as np
 
@@ -27,44 +26,75 @@ def aligned_zeros(size: int) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Format:
-    """Floats are stored as they are. A quantised weight is `(code - zero_point) * scale`,
-    with one scale for the 32 weights that a row has in a block."""
+    """Floats are stored as they are. A quantised weight is `(code - zero_point) * scale`, or, where there
+    is no zero point, `code * scale + minimum`. Names and fields are GGUF's."""
 
     name: str
-    bits: int
-    element: type  # a float's bits, or a byte that holds one or two codes
-    group: int  # how many elements of one row lie side by side
+    fields: tuple[tuple[str, type, int], ...]  # (name, element, count): what one row has in a block
+    columns: int = BLOCK  # of a block
     zero_point: int = 0
+    run: int = BLOCK  # weights under one scale
 
     @property
     def quantized(self) -> bool:
-        return self.element is np.uint8
+        return self.fields[0][0] != "values"
 
-    @property
-    def value_type(self) -> type:
-        """What the elements mean. NumPy has no bfloat16, and the library that adds it is slow to import."""
-        return import_module("ml_dtypes").bfloat16 if self.name == "bf16" else self.element
+    @cached_property
+    def row(self) -> np.dtype:
+        """One row of a block, as files store it."""
+        return np.dtype([(name, element, (count,)) for name, element, count in self.fields])
 
     @cached_property
     def block(self) -> np.dtype:
-        groups = BLOCK * self.bits // 8 // (self.group * np.dtype(self.element).itemsize)
-        values = ("values", self.element, (groups, BLOCK, self.group))  # (group, row, element)
-        return np.dtype([values, ("scales", np.float16, BLOCK)] if self.quantized else [values])
+        """A block as the kernels read it: the codes come first, and each element once for every row."""
+        fields = sorted(self.fields, key=lambda field: field[0] != "codes")
+        return np.dtype([(name, element, (count, BLOCK)) for name, element, count in fields])
+
+    def row_bytes(self, columns: int) -> int:
+        whole = padded(columns, self.columns) if self.quantized else columns
+        return whole * self.row.itemsize // self.columns
 
     def nbytes(self, shape: tuple[int, ...]) -> int:
-        """A vector is stored flat, and a matrix in tiles."""
+        """In the kernels' order, where a vector is flat and a matrix is in tiles."""
         if len(shape) == 1:
-            return shape[0] * self.bits // 8
+            return self.row_bytes(shape[0])
         rows, columns = shape
-        return padded(rows) * padded(columns) // BLOCK**2 * self.block.itemsize
+        return padded(rows) * self.row_bytes(padded(columns))
+
+    def decode(self, rows: np.ndarray) -> np.ndarray:
+        """Stored rows, (rows, bytes), as (rows, columns) float32."""
+        if self.quantized:
+            import gguf
+
+            with np.errstate(all="ignore"):
+                return gguf.dequantize(rows, gguf.GGMLQuantizationType[self.name.upper()])
+        if self is BF16:  # the top half of a float32
+            return np.left_shift(rows.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
+        return rows.view(np.float16 if self is F16 else np.float32).astype(np.float32, copy=False)
 
 
-F32 = Format("f32", 32, np.float32, group=1)
-F16 = Format("f16", 16, np.float16, group=1)
-BF16 = Format("bf16", 16, np.uint16, group=2)
-Q8_0 = Format("q8_0", 8, np.uint8, group=4, zero_point=128)
-Q4_0 = Format("q4_0", 4, np.uint8, group=4, zero_point=8)
-FORMATS = {format.name: format for format in (F32, F16, BF16, Q8_0, Q4_0)}
+_WORD, _HALF = np.uint32, np.uint16  # a word is what a vector lane holds: four codes, or eight of 4 bits
+_SCALE, _MINIMUM = ("scale", _HALF, 1), ("minimum", _HALF, 1)
+
+F32 = Format("f32", (("values", _WORD, 32),))
+F16 = Format("f16", (("values", _HALF, 32),))
+BF16 = Format("bf16", (("values", _WORD, 16),))
+Q8_0 = Format("q8_0", (_SCALE, ("codes", _WORD, 8)), zero_point=128)
+Q4_0 = Format("q4_0", (_SCALE, ("codes", _WORD, 4)), zero_point=8)
+Q4_1 = Format("q4_1", (_SCALE, _MINIMUM, ("codes", _WORD, 4)))
+Q5_0 = Format("q5_0", (_SCALE, ("fifth_bits", _WORD, 1), ("codes", _WORD, 4)), zero_point=16)
+Q5_1 = Format("q5_1", (_SCALE, _MINIMUM, ("fifth_bits", _WORD, 1), ("codes", _WORD, 4)))
+# The K formats quantise the scales too: each run's is a small whole factor times the block's.
+Q4_K = Format("q4_k", (_SCALE, _MINIMUM, ("factors", _WORD, 3), ("codes", _WORD, 32)), columns=256)
+Q5_K = Format("q5_k", (*Q4_K.fields[:3], ("high_bits", _WORD, 8), ("codes", _WORD, 32)), columns=256)
+Q6_K = Format(
+    "q6_k",
+    (("codes", _WORD, 32), ("high_bits", _WORD, 16), ("factors", _WORD, 4), _SCALE),
+    columns=256,
+    zero_point=32,
+    run=16,
+)
+FORMATS = {f.name: f for f in (F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q4_K, Q5_K, Q6_K)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,38 +104,46 @@ class Matrix:
     data: np.ndarray  # the tiles, as bytes
 
     def rows(self, start: int, stop: int) -> np.ndarray:
-        """The values of some rows: (stop - start, inputs), float32."""
+        """Some rows as files store them: (stop - start, bytes)."""
         tiles = self.data.view(self.format.block).reshape(padded(self.shape[0]) // BLOCK, -1)
-        values, scales = untile(self.format, tiles[start // BLOCK : padded(stop) // BLOCK])
-        values = values.astype(np.float32)
-        if scales is not None:
-            values = (values - self.format.zero_point) * scales.repeat(BLOCK, axis=1)
-        return values[start % BLOCK :][: stop - start, : self.shape[1]]
+        rows = untile(self.format, tiles[start // BLOCK : padded(stop) // BLOCK])
+        return rows[start % BLOCK :][: stop - start, : self.format.row_bytes(self.shape[1])]
 
 
-def tile(format: Format, values: np.ndarray, scales: np.ndarray | None = None) -> np.ndarray:
-    """Put padded (rows, columns) floats, or codes with their (rows, columns / 32) scales, in tile order."""
-    tiles = np.empty((values.shape[0] // BLOCK, values.shape[1] // BLOCK), format.block)
-    values = values.reshape(len(tiles), BLOCK, tiles.shape[1], BLOCK)  # (tile, row, block, column)
-    if format.bits == 4:
-        values = values[..., :16] | values[..., 16:] << 4
-    _groups(format, tiles["values"])[..., 0] = _groups(format, values).transpose(0, 2, 3, 1)
-    if scales is not None:
-        tiles["scales"] = scales.reshape(len(tiles), BLOCK, -1).transpose(0, 2, 1)
-    return tiles
+def tile(format: Format, rows: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+    """Stored rows, (rows, bytes), as the bytes of their tiles."""
+    padding = (0, -len(rows) % BLOCK), (0, -rows.shape[1] % format.row.itemsize)
+    if any(after for _, after in padding):
+        rows = np.pad(rows, padding)
+    stored = rows.view(format.row).reshape(len(rows) // BLOCK, BLOCK, -1)  # (tile, row, block)
+    out = np.empty(rows.size, np.uint8) if out is None else out
+    tiles = out.view(format.block).reshape(len(stored), -1)
+    for name, _, _ in format.fields:
+        tiles[name] = stored[name].transpose(0, 2, 3, 1)
+    _adjust(format, tiles, _BIT_PLACES)
+    return out
 
 
-def untile(format: Format, tiles: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
-    """The exact inverse of `tile`."""
-    rows = len(tiles) * BLOCK
-    groups = _groups(format, tiles["values"])[..., 0].transpose(0, 3, 1, 2)  # (tile, row, block, group)
-    values: np.ndarray = np.ascontiguousarray(groups).view(format.value_type)
-    if format.bits == 4:
-        values = np.concatenate([values & 15, values >> 4], axis=-1)
-    scales = tiles["scales"].transpose(0, 2, 1).reshape(rows, -1) if format.quantized else None
-    return values.reshape(rows, -1), scales
+def untile(format: Format, tiles: np.ndarray) -> np.ndarray:
+    """The exact inverse of `tile`, for (tiles, blocks) of `format.block`."""
+    tiles = tiles.copy()
+    _adjust(format, tiles, _BIT_PLACES.argsort())
+    stored = np.empty((len(tiles), BLOCK, tiles.shape[1]), format.row)
+    for name, _, _ in format.fields:
+        stored[name] = tiles[name].transpose(0, 3, 1, 2)
+    return stored.view(np.uint8).reshape(len(tiles) * BLOCK, -1)
 
 
-def _groups(format: Format, elements: np.ndarray) -> np.ndarray:
-    """Each group as one integer, which NumPy moves much faster than its elements one by one."""
-    return elements.view(f"u{format.group * elements.itemsize}")
+# Column c's fifth bit goes to the byte that its code gets in a word, so that one shift lines up four.
+_BIT_PLACES = np.arange(32) % 4 * 8 + np.arange(32) // 4
+_BITS_OF_BYTE = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
+
+
+def _adjust(format: Format, tiles: np.ndarray, bit_places: np.ndarray) -> None:
+    """The two things in which tiles differ from files, order apart."""
+    if format is Q8_0:
+        tiles["codes"] ^= 0x80808080  # signed in files, but the fastest instruction wants them unsigned
+    if format in (Q5_0, Q5_1):
+        moved = (_BITS_OF_BYTE @ (1 << bit_places).reshape(4, 8).T).T.astype(_WORD)  # (byte of 4, its value)
+        bytes_of_words = tiles["fifth_bits"].view(np.uint8)
+        tiles["fifth_bits"] = sum(moved[i].take(bytes_of_words[..., i::4]) for i in range(4))

@@ -9,6 +9,7 @@ from .backends.cpu.native import load_libraries
 from .errors import Error
 from .quant import padded
 
+NOT_FINITE = "the model computed NaN or infinity: its weights are damaged; get the file again"
 MASK_64 = 2**64 - 1
 NUMBER = int, float, np.integer, np.floating
 
@@ -44,7 +45,7 @@ class Sampler:
         best = int(logits.argmax())  # a NaN counts as the largest
         largest = float(logits[best])
         if not math.isfinite(largest):
-            raise Error("the model computed NaN or infinity: its weights are damaged; get the file again")
+            raise Error(NOT_FINITE)
         if self._temperature < 1e-30:  # 0, or too near it to divide by
             return best
 

@@ -84,6 +84,21 @@ def random_tokens(count, vocab_size=256, seed=0):
     return np.random.default_rng(seed).integers(vocab_size, size=count).tolist()
 
 
+def random_blocks(name, rows, columns, size=1.0):
+    """GGUF rows of random codes, with scales that keep the weights within about `size`."""
+    import gguf
+
+    per_block, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name.upper()]]
+    rng = np.random.default_rng([rows, columns])
+    blocks = rng.integers(256, size=(rows, columns // per_block, block_bytes), dtype=np.uint8)
+    halves = {"q4_1": [0, 2], "q5_1": [0, 2], "q4_k": [0, 2], "q5_k": [0, 2], "q6_k": [208], "q2_k": [80, 82]}
+    largest = {"q4_k": 1000, "q5_k": 2000, "q6_k": 4000, "q2_k": 50, "q8_0": 128, "iq4_nl": 128}.get(name, 30)
+    for at in halves.get(name, [0]):
+        scales = rng.uniform(-size, size, (*blocks.shape[:2], 1)) / largest
+        blocks[..., at : at + 2] = scales.astype(np.float16).view(np.uint8)
+    return blocks.reshape(rows, -1)
+
+
 def tokenizer_bin(pieces=(" ", "a", "b", " a", "ab"), scores=None):
     spellings = ["<unk>", "\n<s>\n", "\n</s>\n", *(f"<0x{byte:02X}>" for byte in range(256)), *pieces]
     scores = [0] * 259 + list(scores or range(0, -len(pieces), -1))

@@ -88,7 +88,7 @@ def test_every_route_gives_the_same_model(tmp_path, tiny, own):
 def test_conversion_in_chunks_changes_nothing(tmp_path, tiny, own, monkeypatch):
     source = build_llama2c_model(tmp_path / "v2.bin", version=2)
     llamapy.export(source, tmp_path / "whole.bin")
-    monkeypatch.setattr("llamapy.convert.CHUNK_WEIGHTS", 1)
+    monkeypatch.setattr("llamapy.formats.checkpoint.CHUNK_WEIGHTS", 1)
     for source_path, dtype, expected in (tiny, "q8_0", own), (source, None, tmp_path / "whole.bin"):
         llamapy.export(source_path, tmp_path / "chunked.bin", dtype, force=True)
         assert (tmp_path / "chunked.bin").read_bytes() == expected.read_bytes()
@@ -130,8 +130,8 @@ def test_export_harms_no_file(tmp_path, tiny, own):
         (LFS, "Git LFS pointer to 269,060,552 bytes"),
         (b"\n<!DOCTYPE html><html>", "web page"),
         (b"Entry not found", "not a model.*Entry not found"),
-        (b"GGUF\3\0\0\0", "GGUF"),
-        (b"PK\3\4 archive/data.pkl", "PyTorch"),
+        (b"GGUF\3\0\0\0", "truncated"),
+        (b"PK\3\4 archive/data.pkl", "truncated"),
         (gzip.compress(b"model", mtime=0), "unpack"),
         (random.Random(0).randbytes(5000), "not a model"),
         (tokenizer_bin(), "a tokenizer, not a model"),
@@ -165,10 +165,10 @@ def test_a_bad_file_in_a_folder_is_named(folder, name):
     [
         ({"model_type": "gpt2"}, "model_type 'gpt2'"),
         ({"attention_bias": True}, "attention_bias"),
-        ({"rope_scaling": {"type": "linear", "factor": 2}}, "rope_type 'linear'"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_type 'dynamic'"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
-        ({"intermediate_size": 100}, r"layers\.0\.w1 is \(172, 72\), but the config makes it \(100, 72\)"),
-        ({"num_hidden_layers": 10**9}, r"layers\.2\.attention_norm is missing"),
+        ({"intermediate_size": 100}, r"gate_proj\.weight is \(172, 72\), but the config makes it \(100, 72\)"),
+        ({"num_hidden_layers": 10**9}, r"layers\.2\.input_layernorm\.weight is missing"),
         ({"num_hidden_layers": 1}, "has no place"),
         ({"num_key_value_heads": 4}, "evenly"),
         ({"vocab_size": "many"}, "vocab_size"),
@@ -191,7 +191,7 @@ def test_the_classifier_is_tied_only_if_it_really_is(folder):
     edit_config(folder, tie_word_embeddings=False)
     del tensors["lm_head.weight"]
     save_file(tensors, folder / "model.safetensors")
-    with pytest.raises(Error, match="classifier is missing"):
+    with pytest.raises(Error, match=r"lm_head\.weight is missing"):
         llamapy.load(folder)
 
 

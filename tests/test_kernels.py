@@ -3,17 +3,29 @@
 import gguf
 import numpy as np
 import pytest
+from support import random_blocks
 
 from llamapy import Error
 from llamapy.backends.cpu.backend import CpuBackend
 from llamapy.convert import encode
+from llamapy.formats.targets import DTYPES
 from llamapy.graph import Graph
 from llamapy.kv_cache import Batch, CacheLayer, Entry, KVCache
-from llamapy.quant import F32, FORMATS, Matrix, tile, untile
+from llamapy.quant import F32, FORMATS, Matrix, padded, tile, untile
 
 
 def matrix(values, format=F32):
-    return Matrix(format, values.shape, encode(values.astype(np.float32), format))
+    return Matrix(format, values.shape, tile(format, encode(values.astype(np.float32), format)))
+
+
+def random_matrix(format, rows, columns):
+    """With the values that the `gguf` package reads from the same bytes."""
+    if format.name in DTYPES:
+        stored = encode(normal(rows, columns, seed=1), format)
+    else:
+        stored = random_blocks(format.name, rows, columns)
+    values = gguf.dequantize(stored, gguf.GGMLQuantizationType[format.name.upper()])[:, :columns]
+    return Matrix(format, (rows, columns), tile(format, stored)), values
 
 
 def compute(define, *inputs, cache=None, threads=2):
@@ -39,27 +51,32 @@ def rounded_to_int8(x):
 def test_matmul_and_embed_at_any_shape(instruction_set, name):
     format = FORMATS[name]
     for tokens, rows, columns in [(1, 1, 1), (3, 33, 172), (13, 172, 31), (30, 64, 96), (101, 70, 2100)]:
-        x, weight = normal(tokens, columns), matrix(normal(rows, columns, seed=1), format)
-        expected = (rounded_to_int8(x) if format.quantized else x) @ weight.rows(0, rows).T.astype(np.float64)
+        columns = columns if name in DTYPES else padded(columns, format.columns)
+        x, (weight, values) = normal(tokens, columns), random_matrix(format, rows, columns)
+        expected = (rounded_to_int8(x) if format.quantized else x) @ values.T.astype(np.float64)
         result = compute(lambda g, _, x, weight=weight: g.matmul(x, weight), x)
         np.testing.assert_allclose(result, expected, atol=1e-5 * columns**0.5)
+        # Each token on its own takes another path through the kernel, which must give the same bits.
+        np.testing.assert_array_equal(compute(lambda g, _, x, w=weight: g.matmul(x, w), x[:1]), result[:1])
         embedded = compute(lambda g, batch, _, weight=weight: g.embed(weight, batch), normal(rows, 1))
-        np.testing.assert_array_equal(embedded, weight.rows(0, rows))
+        np.testing.assert_array_equal(embedded, values)
 
 
-@pytest.mark.parametrize("name", ["q8_0", "q4_0"])
+@pytest.mark.parametrize("name", [name for name, format in FORMATS.items() if format.quantized])
 def test_extreme_codes_do_not_saturate(instruction_set, name):
     format = FORMATS[name]
-    codes = np.repeat(np.array([0, 2**format.bits - 1], np.uint8), 16 * 64).reshape(32, 64)
-    weight = Matrix(format, (32, 64), tile(format, codes, np.ones((32, 2))).view(np.uint8).ravel())
-    x = np.outer([127, -127, 127, -127, 127], np.ones(64))
-    expected = x @ (codes - float(format.zero_point)).T
-    np.testing.assert_allclose(compute(lambda g, _, x: g.matmul(x, weight), x), expected, rtol=1e-6)
+    stored = np.repeat(np.uint8([0, 0x7F, 0x80, 0xFF]), 8 * format.row_bytes(256)).reshape(32, -1)
+    for field in {"scale", "minimum"} & set(format.row.names):
+        stored.view(format.row)[field] = np.float16(1).view(np.uint16)
+    weight = Matrix(format, (32, 256), tile(format, stored))
+    x = np.outer([127, -127, 127, -127, 127], np.ones(256))
+    result = compute(lambda g, _, x: g.matmul(x, weight), x)
+    np.testing.assert_allclose(result, x @ format.decode(stored).T, rtol=1e-6)
 
 
 def test_every_half_is_read_exactly(instruction_set):
     halves = np.arange(2**16, dtype=np.uint16).view(np.float16).reshape(32, -1)
-    table = Matrix(FORMATS["f16"], halves.shape, tile(FORMATS["f16"], halves).view(np.uint8).ravel())
+    table = Matrix(FORMATS["f16"], halves.shape, tile(FORMATS["f16"], halves.view(np.uint8)))
     result = compute(lambda g, batch, _: g.embed(table, batch), normal(32, 1))
     np.testing.assert_array_equal(result, halves.astype(np.float32))
 
@@ -78,9 +95,20 @@ def test_cached_values_round_to_the_nearest_half(instruction_set):
 
 
 @pytest.mark.parametrize("dtype", ["f32", "f16"])
-@pytest.mark.parametrize(("heads", "kv_heads", "size"), [(1, 1, 2), (6, 2, 12), (2, 2, 64), (11, 1, 80)])
-def test_attention(instruction_set, dtype, heads, kv_heads, size):
-    tokens, cache = 530, CacheLayer(0, kv_heads, size, dtype)
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size", "window"),
+    [
+        (1, 1, 2, None),
+        (6, 2, 12, None),
+        (2, 2, 64, None),
+        (11, 1, 80, None),
+        (6, 2, 12, 1),
+        (3, 1, 32, 37),
+        (2, 2, 64, 257),
+    ],
+)
+def test_attention(instruction_set, dtype, heads, kv_heads, size, window):
+    tokens, cache = 530, CacheLayer(0, kv_heads, size, dtype, window)
     q = 4 * normal(tokens, heads * size)
     k, v = (normal(tokens, kv_heads * size, seed=seed).astype(np.float16) for seed in (1, 2))
     result = compute(lambda g, batch, *qkv: g.attention(*qkv, cache, batch), q, k, v, cache=cache)
@@ -88,6 +116,7 @@ def test_attention(instruction_set, dtype, heads, kv_heads, size):
     q, k, v = (x.astype(float).reshape(tokens, -1, size).swapaxes(0, 1) for x in (q, k, v))
     k, v = (x.repeat(heads // kv_heads, axis=0) for x in (k, v))
     weights = np.tril(np.exp(q @ k.swapaxes(1, 2) / size**0.5))
+    weights = np.triu(weights, 1 - (window or tokens))
     expected = weights / weights.sum(axis=2, keepdims=True) @ v
     np.testing.assert_allclose(result, expected.swapaxes(0, 1).reshape(tokens, -1), atol=3e-5)
 
@@ -97,6 +126,20 @@ def test_rmsnorm(instruction_set):
     x[3] = 0
     expected = x / np.sqrt((x**2).mean(axis=1, keepdims=True) + 1e-5) * weight
     np.testing.assert_allclose(compute(lambda g, _, x: g.rmsnorm(x, weight, 1e-5), x), expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("size", [12, 32, 80])
+def test_rmsnorm_of_each_head(instruction_set, size):
+    heads, weight = normal(9, 3, size), normal(size)
+    expected = heads / np.sqrt((heads**2).mean(axis=2, keepdims=True) + 1e-5) * weight
+    result = compute(lambda g, _, x: g.rmsnorm(x, weight, 1e-5), heads.reshape(9, -1))
+    np.testing.assert_allclose(result, expected.reshape(9, -1), rtol=1e-6)
+
+
+def test_a_bias_and_a_residual_are_both_added():
+    x, weight, bias = normal(13, 40), normal(40, 40), normal(40)
+    result = compute(lambda g, _, x: g.add(x, g.matmul(x, matrix(weight), bias)), x)
+    np.testing.assert_allclose(result, x + x @ weight.T + bias, atol=1e-4)
 
 
 def test_swiglu_over_the_whole_range(instruction_set):
@@ -121,16 +164,15 @@ def test_quantisers_agree_with_gguf(instruction_set, name):
     kind, values = gguf.GGMLQuantizationType[name.upper()], normal(70, 256)
     values[:32] = np.round(values[:32] * 2)  # ties
     values[5] = 0
-    expected = gguf.dequantize(gguf.quantize(values, kind), kind)
-    np.testing.assert_array_equal(matrix(values, FORMATS[name]).rows(0, 70), expected)
+    np.testing.assert_array_equal(encode(values, FORMATS[name]), gguf.quantize(values, kind))
 
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_untile_is_the_inverse_of_tile(name):
     format = FORMATS[name]
-    stored = np.random.default_rng(0).bytes(6 * format.block.itemsize)
-    assert (
-        tile(format, *untile(format, np.frombuffer(stored, format.block).reshape(2, 3))).tobytes() == stored
+    stored = np.random.default_rng(0).integers(256, size=(64, 3 * format.row.itemsize), dtype=np.uint8)
+    np.testing.assert_array_equal(
+        untile(format, tile(format, stored).view(format.block).reshape(2, 3)), stored
     )
 
 

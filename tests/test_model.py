@@ -8,8 +8,8 @@ import pytest
 from support import build_hf_model, mean_kl, random_tokens, reference_logits
 
 import llamapy
+from llamapy.formats.targets import DTYPES
 from llamapy.kv_cache import Entry
-from llamapy.quant import FORMATS
 
 
 def load_as(source, dtype, folder, **options):
@@ -61,7 +61,7 @@ def test_every_format_is_near_transformers(instruction_set, tmp_path, tiny, dtyp
     assert mean_kl(reference_logits(tiny, tokens), load_as(tiny, dtype, tmp_path).logits(tokens)) < limit
 
 
-@pytest.mark.parametrize("dtype", FORMATS)
+@pytest.mark.parametrize("dtype", DTYPES)
 def test_the_same_bits_however_the_work_is_cut(instruction_set, tmp_path, tiny, dtype):
     tokens, rng = random_tokens(600), random.Random(0)
     whole = load_as(tiny, dtype, tmp_path, threads=1).logits(tokens)

@@ -10,7 +10,7 @@ from support import AWKWARD, tokenizer_bin
 
 from llamapy import Error
 from llamapy.formats.tokenizer_files import read_tokenizer
-from llamapy.tokenizer import HuggingFaceTokenizer, ScoredBPE, TextStream
+from llamapy.tokenizer import HuggingFaceTokenizer, TextStream, TokenizerBin
 
 
 @pytest.fixture(scope="module")
@@ -92,13 +92,13 @@ def test_the_heap_merges_as_a_full_rescan_does(seed):
     ]:
         _, i = min(joins)
         symbols[i : i + 2] = [symbols[i] + symbols[i + 1]]
-    assert ScoredBPE(tokenizer_bin(pieces, scores.values())).encode(text) == [
+    assert TokenizerBin(tokenizer_bin(pieces, scores.values())).encode(text) == [
         259 + pieces.index(s) for s in symbols
     ]
 
 
 def test_a_character_is_never_split():
-    tokenizer = ScoredBPE(tokenizer_bin())
+    tokenizer = TokenizerBin(tokenizer_bin())
     llama = [3 + byte for byte in "🦙".encode()]
     assert streamed(tokenizer, llama) == ["", "", "", "🦙", ""]
     assert streamed(tokenizer, llama[:2]) == ["", "", "\ufffd"]
@@ -106,14 +106,14 @@ def test_a_character_is_never_split():
 
 
 def test_only_the_start_of_a_text_loses_its_space():
-    tokenizer, space_a = ScoredBPE(tokenizer_bin()), 262
+    tokenizer, space_a = TokenizerBin(tokenizer_bin()), 262
     assert streamed(tokenizer, [space_a, space_a], prompt=[1]) == ["a", " a", ""]
     assert streamed(tokenizer, [space_a], prompt=[1, space_a]) == [" a", ""]
 
 
 @pytest.mark.parametrize("seed", range(100))
 def test_stop_strings_neither_lose_nor_repeat_text(seed):
-    rng, tokenizer = random.Random(seed), ScoredBPE(tokenizer_bin(["a", "b", "ab", "bba", "é"]))
+    rng, tokenizer = random.Random(seed), TokenizerBin(tokenizer_bin(["a", "b", "ab", "bba", "é"]))
     tokens = rng.choices(range(259, 264), k=12)
     stop = ["".join(rng.choices("abé", k=rng.randint(2, 5))) for _ in range(2)]
     for count in range(len(tokens) + 1):
@@ -125,7 +125,7 @@ def test_stop_strings_neither_lose_nor_repeat_text(seed):
 
 
 def test_bad_text_and_ids():
-    tokenizer = ScoredBPE(tokenizer_bin())
+    tokenizer = TokenizerBin(tokenizer_bin())
     with pytest.raises(Error, match="not valid UTF-8 at character 1"):
         tokenizer.encode("a\udcff")
     with pytest.raises(Error, match="token id -1 is out of range"):

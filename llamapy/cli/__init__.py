@@ -6,15 +6,19 @@ import sys
 from importlib import import_module
 
 from ..errors import Error
+from ..progress import printable
 from .arguments import parse
 
 
 class NoticeHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        print(record.getMessage(), file=sys.stderr)  # looked up each time: a progress bar replaces it
+        # The stream is looked up each time, because a progress bar replaces it.
+        print(printable(record.getMessage()), file=sys.stderr)
 
 
 def main(argv: list[str] | None = None) -> int:
+    if sys.stdout is None:
+        return _fail("standard output is closed")
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     notices = logging.getLogger("llamapy")
     notices.setLevel(logging.INFO)
@@ -41,8 +45,7 @@ def main(argv: list[str] | None = None) -> int:
 
 
 def _fail(message: str) -> int:
-    # A message may quote a file, and what a file holds must not steer the terminal.
-    print("llamapy:", "".join(c if c.isprintable() else ascii(c)[1:-1] for c in message), file=sys.stderr)
+    print("llamapy:", printable(message), file=sys.stderr)
     return 1
 
 

@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from typing import Any, NoReturn
 
-MODEL_HELP = "a llamapy or llama2.c .bin, a Hugging Face folder, or a hub id (owner/name)"
+MODEL_HELP = "a .bin, GGUF or PyTorch file, a Hugging Face or Meta folder, or a hub id (owner/name[/file])"
 _TEXT_OPTIONS = {"-i": "--prompt", "--prompt": "--prompt", "-y": "--system", "--stop": "--stop"}
 
 
@@ -24,43 +24,67 @@ def parse(argv: list[str]) -> Namespace:
     def command(name: str, summary: str) -> ArgumentParser:
         subparser = commands.add_parser(name, help=summary, description=summary)
         subparser.add_argument("model", metavar="SOURCE" if name == "export" else "MODEL", help=MODEL_HELP)
-        subparser.add_argument("-z", "--tokenizer", metavar="FILE", help="tokenizer.bin, .model or .json")
+        subparser.add_argument(
+            "-z", "--tokenizer", metavar="FILE", help="tokenizer.bin, .model, .json or GGUF"
+        )
         return subparser
 
     run = command("run", "continue a prompt")
     _add_generation_options(run)
 
-    export = command("export", "convert a model to one .bin file")
+    export = command("export", "convert a model to another format")
     export.add_argument("output", metavar="OUTPUT")
     export.add_argument("--dtype", choices=["f32", "f16", "bf16", "q8_0", "q4_0"], help="default: as stored")
-    export.add_argument("--format", choices=["bin"], default="bin")
+    export.add_argument(
+        "--format",
+        choices=["bin", "llama2c-v0", "llama2c-v1", "llama2c-v2", "gguf", "hf"],
+        help="default: gguf for a .gguf name, else bin",
+    )
     export.add_argument("--force", action="store_true", help="replace a different file of that name")
 
     info = command("info", "describe a model, and how it would run here")
+    tokenize = command("tokenize", "show the ids and pieces of a text; MODEL may be a bare tokenizer")
+    _add_text_options(tokenize, required=True)
+    tokenize.add_argument("--no-bos", action="store_true", help="leave out the BOS that the model would get")
+
+    perplexity = command("perplexity", "measure how well a model predicts a text, as llama.cpp does")
+    perplexity.add_argument("-f", "--file", required=True, help="a UTF-8 text; - is standard input")
+    perplexity.add_argument("--chunks", type=int, metavar="N", help="score only the first N; default: all")
+    perplexity.add_argument("--against", metavar="MODEL", help="add the KL divergence from this model")
+
     bench = command("bench", "measure prefill and decode speed")
     bench.add_argument("--prompt-tokens", type=int, metavar="N", help="default: 512, or what fits")
     bench.add_argument(
         "--max-tokens", type=int, metavar="N", help="tokens to decode; default: 128, or what fits"
     )
 
-    for subparser in (run, info, bench):
+    for subparser in (run, info, perplexity, bench):
         subparser.add_argument("--threads", type=int, metavar="N", help="default: the usable physical cores")
-        subparser.add_argument(
-            "--context", type=int, metavar="N", help="default and limit: the trained length"
+        context = (
+            "tokens in a chunk; default: 512"
+            if subparser is perplexity
+            else "default and limit: the trained length"
         )
+        subparser.add_argument("--context", type=int, metavar="N", help=context)
         subparser.add_argument("--quantize", choices=["q8_0", "q4_0"], help="quantise while loading")
-    for subparser in (export, info, bench):
+    for subparser in (export, info, tokenize, perplexity, bench):
         subparser.add_argument("--json", action="store_true", help="print the report as JSON")
 
+    if argv[:1] == ["chat"]:
+        parser.error("there is no chat mode; `llamapy run` continues a prompt")
     if argv and argv[0] not in (*commands.choices, "-h", "--help"):
         argv = ["run", *argv]
     return parser.parse_args(_attach_texts(argv))
 
 
+def _add_text_options(parser: ArgumentParser, required: bool) -> None:
+    text = parser.add_mutually_exclusive_group(required=required)
+    text.add_argument("-i", "--prompt", metavar="TEXT")
+    text.add_argument("-f", "--file", help="read the text from a UTF-8 file; - is standard input")
+
+
 def _add_generation_options(parser: ArgumentParser) -> None:
-    prompt = parser.add_mutually_exclusive_group()
-    prompt.add_argument("-i", "--prompt", default="", metavar="TEXT")
-    prompt.add_argument("-f", "--file", help="read the prompt from a UTF-8 file; - is standard input")
+    _add_text_options(parser, required=False)
     add = parser.add_argument
     add("-t", "--temperature", type=float, default=1.0, metavar="T", help="0 is argmax; default: 1.0")
     add("-p", "--top-p", type=float, default=0.9, metavar="P", help="0 or 1 turns it off; default: 0.9")

@@ -1,4 +1,4 @@
-"""What the commands share: loading with a progress bar, and printing a report."""
+"""What the commands share: loading with a progress bar, reading a text, and printing a report."""
 
 import json
 import sys
@@ -8,7 +8,10 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from ..api import Model, load
-from ..progress import Progress, no_progress
+from ..errors import Error
+from ..progress import Progress, megabytes, no_progress, printable
+
+LONGEST_TEXT_FILE = 64 << 20  # characters
 
 
 def load_model(options: Namespace) -> Model:
@@ -31,7 +34,8 @@ def progress_bars() -> Iterator[Progress]:
 
     def show(task: str, done: int, total: int) -> None:
         nonlocal bars
-        if total < 16 << 20 or (task not in tasks and done < 1 << 20):
+        in_bytes = task != "scoring"
+        if in_bytes and (total < 16 << 20 or (task not in tasks and done < 1 << 20)):
             return
         if bars is None:
             from rich import console, progress
@@ -39,13 +43,14 @@ def progress_bars() -> Iterator[Progress]:
             columns = (
                 "{task.description}",
                 progress.BarColumn(),
-                progress.DownloadColumn(),
+                "{task.fields[count]}",
                 progress.TimeRemainingColumn(),
             )
             bars = stack.enter_context(progress.Progress(*columns, console=console.Console(stderr=True)))
         if task not in tasks:
-            tasks[task] = bars.add_task(task, total=total)
-        bars.update(tasks[task], completed=done, total=total)
+            tasks[task] = bars.add_task(task, total=total, count="")
+        count = f"{megabytes(done)} of {megabytes(total)}" if in_bytes else f"{done} of {total}"
+        bars.update(tasks[task], completed=done, total=total, count=count)
 
     with ExitStack() as stack:
         yield show if sys.stderr.isatty() else no_progress
@@ -57,9 +62,21 @@ def print_report(options: Namespace, facts: dict[str, Any], lines: dict[str, str
     print(
         json.dumps(facts, indent=2)
         if options.json
-        else "\n".join(f"{k:{width}}{v}" for k, v in lines.items())
+        else "\n".join(printable(f"{k:{width}}{v}") for k, v in lines.items())
     )
 
 
-def megabytes(size: int) -> str:
-    return f"{size / 1e6:,.1f} MB"
+def read_text(name: str) -> str:
+    """A user's file, or standard input for `-`."""
+    try:
+        with open(0 if name == "-" else name, encoding="utf-8-sig", closefd=name != "-") as file:
+            text = file.read(LONGEST_TEXT_FILE + 1)
+    except OSError as error:
+        raise Error(f"{name}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise Error(f"{name}: the text must be UTF-8; save it in that encoding") from None
+    if "\0" in text:
+        raise Error(f"{name}: the text must be UTF-8, but has NUL bytes; save it in that encoding")
+    if len(text) > LONGEST_TEXT_FILE:
+        raise Error(f"{name}: a text file may have at most {LONGEST_TEXT_FILE:,} characters")
+    return text.removesuffix("\n")  # editors and `echo` add it unasked

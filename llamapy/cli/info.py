@@ -8,32 +8,40 @@ from dataclasses import asdict
 from ..api import choose_context, choose_threads
 from ..backends.cpu.step import page_bytes
 from ..backends.cpu.target import current_target
-from ..convert import Conversion
-from ..formats import open_checkpoint
+from ..convert import choose_formats
+from ..formats.locate import open_checkpoint
 from ..kv_cache import PAGE
 from ..model import RunState
-from ..progress import no_progress
+from ..progress import megabytes
 from ..quant import padded
-from .common import megabytes, print_report, progress_bars
+from .common import print_report, progress_bars
 
 
 def main(options: Namespace) -> None:
     with progress_bars() as progress:
         source = open_checkpoint(options.model, options.tokenizer, progress)
     config, tokenizer, target = source.config, source.tokenizer, current_target()
-    conversion = Conversion(source, options.quantize, no_progress)
+    chosen = choose_formats(source, options.quantize)
     formats: Counter[str] = Counter()
-    for name, format in conversion.formats.items():
-        formats[format.name] += conversion.nbytes(name)
+    for name, format in chosen.items():
+        formats[format.name] += format.nbytes(source.tensors[name].shape)
     context, threads = (
         choose_context(options.context, config.seq_len),
         choose_threads(options.threads, formats.total()),
     )
-    cache_layers = RunState.create(config, conversion.formats["layers.0.wq"].name, 1).kv_cache.layers
+    cache_layers = RunState.create(config, chosen["layers.0.wq"].name, 1).kv_cache.layers
     token_bytes = page_bytes(cache_layers) // PAGE
     cache_bytes = token_bytes * padded(context, PAGE)
     parameters = sum(math.prod(tensor.shape) for tensor in source.tensors.values())
     file_bytes = sum(file.stat().st_size for file in source.files)
+
+    scaling, template = config.rope_scaling, bool(source.metadata.get("chat_template"))
+    extras = {
+        f"a window of {config.sliding_window}": config.sliding_window,
+        "biases": config.qkv_bias,
+        "q and k norms": config.qk_norm,
+    }
+    attention = [f"{config.n_heads} heads of {config.head_size}", f"{config.n_kv_heads} KV heads"]
 
     facts = {
         "format": source.kind,
@@ -46,6 +54,7 @@ def main(options: Namespace) -> None:
             "vocab_size": tokenizer.vocab_size,
             "stop_ids": source.stop_ids,
         },
+        "chat_template": template,
         "context": context,
         "kv_cache_bytes_per_token": token_bytes,
         "memory_bytes": formats.total() + cache_bytes,
@@ -57,10 +66,11 @@ def main(options: Namespace) -> None:
         "parameters": f"{parameters:,}, {'tied' if config.tied_classifier else 'separate'} classifier",
         "shape": f"{config.n_layers} layers, dim {config.dim}, hidden {config.hidden_dim}",
         "vocabulary": f"{config.vocab_size}",
-        "attention": f"{config.n_heads} heads of {config.head_size}, {config.n_kv_heads} KV heads",
-        "RoPE base": f"{config.rope_theta:g}",
+        "attention": ", ".join(attention + [extra for extra, present in extras.items() if present]),
+        "RoPE base": f"{config.rope_theta:g}" + (f", with {scaling.kind} scaling" if scaling else ""),
         "weights": ", ".join(f"{megabytes(size)} of {name}" for name, size in formats.most_common()),
         "tokenizer": f"{tokenizer.kind}, {tokenizer.vocab_size} tokens, stops at {source.stop_ids}",
+        "chat template": "yes" if template else "none",
         "context": f"{context} tokens, {token_bytes / 1e3:,.1f} kB of {cache_layers[0].dtype} KV cache each",
         "memory": f"{megabytes(formats.total())}, and {megabytes(cache_bytes)} more for a full context",
         "kernels": f"{target.instruction_set} on {target.cpu}, {threads} thread{'s' * (threads > 1)}",

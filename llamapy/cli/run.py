@@ -6,15 +6,14 @@ from argparse import Namespace
 
 from ..errors import Error
 from ..progress import notice
-from .common import load_model
+from .common import load_model, read_text
 
-LONGEST_PROMPT_FILE = 64 << 20  # characters
 # A terminal would obey these rather than show them.
 _CONTROL_CHARACTERS = dict.fromkeys({*range(32), *range(127, 160)} - {ord("\t"), ord("\n")})
 
 
 def main(options: Namespace) -> None:
-    prompt = options.prompt if options.file is None else _read_prompt(options.file)
+    prompt = (options.prompt or "") if options.file is None else read_text(options.file)
     with load_model(options) as model:
         tokens = model.prompt_tokens(prompt)
         stream = model.stream(
@@ -52,21 +51,6 @@ def _max_tokens(options: Namespace, prompt_length: int) -> int | None:
         )
     new_tokens = options.steps - prompt_length + 1  # the prompt's last position gives the first
     return new_tokens if options.max_tokens is None else min(new_tokens, options.max_tokens)
-
-
-def _read_prompt(name: str) -> str:
-    try:
-        with open(0 if name == "-" else name, encoding="utf-8-sig", closefd=name != "-") as file:
-            prompt = file.read(LONGEST_PROMPT_FILE + 1)
-    except OSError as error:
-        raise Error(f"{name}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise Error(f"{name}: the prompt must be UTF-8 text; save it in that encoding") from None
-    if "\0" in prompt:
-        raise Error(f"{name}: the prompt must be UTF-8 text, but has NUL bytes; save it in that encoding")
-    if len(prompt) > LONGEST_PROMPT_FILE:
-        raise Error(f"{name}: a prompt file may have at most {LONGEST_PROMPT_FILE:,} characters")
-    return prompt.removesuffix("\n")  # editors and `echo` add it unasked
 
 
 def _write(text: str) -> None:

@@ -2,19 +2,20 @@
 
 import json
 import struct
-from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ..errors import Error
-from ..files import map_file
+from ..files import Part, map_file
 from ..model import Config
-from ..quant import F32, FORMATS, Format, Matrix, padded
+from ..quant import F32, FORMATS, Matrix, padded, tile
+from ..rope import RopeScaling
 from ..tokenizer import KINDS
-from .checkpoint import Checkpoint, StoredTensor, tensor_shapes, valid_id, valid_ids
+from .checkpoint import Checkpoint, StoredTensor, valid_id, valid_ids
 from .diagnose import check_size
 from .tokenizer_files import fitting_tokenizer
 
@@ -23,8 +24,6 @@ VERSION = 1
 PREFIX = struct.Struct("<8sII")  # magic, version, the header's length
 ALIGNMENT = 64
 LAYOUTS = {1: "flat", 2: "tiles32x32"}  # by a tensor's number of axes
-
-Chunk = bytes | memoryview
 
 
 def read(path: Path, head: bytes, tokenizer_path: Path | None) -> Checkpoint:
@@ -61,11 +60,13 @@ def _checkpoint(
             raise ValueError(f"unknown layout {entry['layout']!r} of {format.name}")
         stored = section(entry["offset"], format.nbytes(shape))
         if len(shape) == 1:
-            return StoredTensor(shape, F32, lambda start, stop: stored.view(np.float32)[start:stop])
+            return StoredTensor(shape, F32, lambda start, stop: stored.reshape(-1, 4)[start:stop])
         matrix = Matrix(format, shape, stored)
         return StoredTensor(shape, format, matrix.rows, matrix)
 
-    config, entry = Config(**header["config"]), header["tokenizer"]
+    if scaling := header["config"].pop("rope_scaling", None):
+        scaling = RopeScaling(**scaling | {"table": tuple(scaling["table"])})
+    config, entry = Config(**header["config"], rope_scaling=scaling or None), header["tokenizer"]
     tensors = {name: tensor(described) for name, described in header["tensors"].items()}
     if tokenizer_path:
         tokenizer = fitting_tokenizer([tokenizer_path], config.vocab_size)
@@ -78,35 +79,43 @@ def _checkpoint(
     return Checkpoint(kind, [path], config, tensors, tokenizer, stop_ids, dict(header["metadata"]))
 
 
-def write(
-    source: Checkpoint, formats: dict[str, Format], encode: Callable[[str], Iterable[Chunk]]
-) -> Iterator[Chunk]:
-    """A file's bytes, in order. `encode` gives a tensor's, in its format and layout."""
-    tokenizer, tensors = source.tokenizer, {}
-    size = len(tokenizer.data)
-    for name, shape in tensor_shapes(source.config):
+def write(source: Checkpoint) -> list[Part]:
+    tokenizer, entries = source.tokenizer, {}
+    parts, size = [Part.of(tokenizer.data)], len(tokenizer.data)
+    for name, tensor in source.tensors.items():
         offset = padded(size, ALIGNMENT)
-        tensors[name] = {
-            "format": formats[name].name,
-            "shape": shape,
-            "layout": LAYOUTS[len(shape)],
+        layout = LAYOUTS[len(tensor.shape)]
+        entries[name] = {
+            "format": tensor.format.name,
+            "shape": tensor.shape,
+            "layout": layout,
             "offset": offset,
         }
-        size = offset + formats[name].nbytes(shape)
+        parts += [Part.of(bytes(offset - size)), *kernel_order(tensor)]
+        size = offset + tensor.format.nbytes(tensor.shape)
     settings = {key: getattr(tokenizer, key) for key in ("kind", "bos_id", "eos_id", "adds_bos")}
     header = {
         "config": asdict(source.config),
         "stop_ids": source.stop_ids,
         "metadata": source.metadata,
         "tokenizer": settings | {"offset": 0, "size": len(tokenizer.data)},
-        "tensors": tensors,
+        "tensors": entries,
         "size": size,
     }
     text = json.dumps(header).encode()
-    yield PREFIX.pack(MAGIC, VERSION, len(text)) + text + bytes(-(PREFIX.size + len(text)) % ALIGNMENT)
-    yield tokenizer.data
-    size = len(tokenizer.data)
-    for name, shape in tensor_shapes(source.config):
-        yield bytes(-size % ALIGNMENT)
-        yield from encode(name)
-        size = formats[name].nbytes(shape)
+    head = PREFIX.pack(MAGIC, VERSION, len(text)) + text
+    return [Part.of(head + bytes(-len(head) % ALIGNMENT)), *parts]
+
+
+def kernel_order(tensor: StoredTensor) -> list[Part]:
+    """A vector flat, and a matrix in tiles."""
+
+    def tiles(start: int, stop: int) -> np.ndarray:
+        return tile(tensor.format, tensor.read(start, stop))
+
+    if len(tensor.shape) == 1:
+        return tensor.parts()
+    return [
+        Part(tensor.format.nbytes((stop - start, tensor.columns)), partial(tiles, start, stop))
+        for start, stop in tensor.chunks()
+    ]

@@ -1,24 +1,65 @@
 """A model as its files hold it: everything described, no weight read yet."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ..errors import Error
+from ..files import Part
 from ..model import Config
-from ..quant import Format, Matrix
+from ..quant import Format, Matrix, padded
 from ..tokenizer import Tokenizer
+
+CHUNK_WEIGHTS = 1 << 19  # converted at a time: memory stays small however large a tensor is
 
 
 @dataclass
 class StoredTensor:
     shape: tuple[int, ...]
     format: Format
-    read: Callable[[int, int], np.ndarray]  # rows (or a vector's elements) start to stop, as floats
+    # Rows start to stop as they are stored: (rows, bytes), contiguous. A vector's rows are its elements.
+    read: Callable[[int, int], np.ndarray]
     tiled: Matrix | None = None  # if the file has it in the kernels' order
+
+    @classmethod
+    def in_file(cls, path: Path, offset: int, shape: tuple[int, ...], format: Format) -> "StoredTensor":
+        """Stored row by row from an offset on. Reading copies, so the file's pages stay out of our memory."""
+
+        def read(start: int, stop: int) -> np.ndarray:
+            rows = np.empty((stop - start, tensor.row_bytes), np.uint8)
+            with path.open("rb") as file:
+                file.seek(offset + start * tensor.row_bytes)
+                if file.readinto(rows.data) < rows.size:
+                    raise Error("the file has shrunk since it was opened")
+            return rows
+
+        tensor = cls(shape, format, read)
+        return tensor
+
+    @property
+    def columns(self) -> int:
+        return self.shape[1] if len(self.shape) > 1 else 1
+
+    @property
+    def row_bytes(self) -> int:
+        return self.format.row_bytes(self.columns)
+
+    def values(self, start: int, stop: int) -> np.ndarray:
+        """(rows, columns), float32"""
+        return self.format.decode(self.read(start, stop))[:, : self.columns]
+
+    def chunks(self) -> list[tuple[int, int]]:
+        """Ranges of rows, in whole tiles."""
+        rows, step = self.shape[0], padded(max(1, CHUNK_WEIGHTS // max(1, self.columns)))
+        return [(start, min(start + step, rows)) for start in range(0, rows, step)]
+
+    def parts(self) -> list[Part]:
+        """For a file that stores it row by row."""
+        return [Part((b - a) * self.row_bytes, partial(self.read, a, b)) for a, b in self.chunks()]
 
 
 @dataclass
@@ -34,17 +75,8 @@ class Checkpoint:
 
     def __post_init__(self) -> None:
         """Kernels check no bounds, so no checkpoint exists whose parts disagree."""
-        unexpected = set(self.tensors)
-        for name, shape in tensor_shapes(self.config):
-            if name not in self.tensors:
-                raise Error(f"the tensor {name} is missing")
-            if self.tensors[name].shape != shape:
-                raise Error(
-                    f"the tensor {name} is {self.tensors[name].shape}, but the config makes it {shape}"
-                )
-            unexpected.remove(name)
-        if unexpected:
-            raise Error(f"the tensor {min(unexpected)!r} has no place in a LLaMA model")
+        check_tensors(self.config, self.tensors)
+        self.tensors = {name: self.tensors[name] for name, _ in tensor_shapes(self.config)}
         tokens, rows = self.tokenizer.vocab_size, self.config.vocab_size
         if not 0 < tokens <= rows:
             raise Error(f"wrong tokenizer: it has {tokens} tokens, but the model has {rows}")
@@ -59,6 +91,31 @@ def tensor_shapes(config: Config) -> Iterator[tuple[str, tuple[int, ...]]]:
     yield "final_norm", (config.dim,)
     if not config.tied_classifier:
         yield "classifier", (config.vocab_size, config.dim)
+
+
+def check_tensors(config: Config, tensors: dict[str, StoredTensor], key: Callable[[str], str] = str) -> None:
+    """`key` tells what `tensors`, and so the user's file, calls the tensor that we have a name for."""
+    unexpected = set(tensors)
+    for name, shape in tensor_shapes(config):
+        name, tensor = key(name), tensors.get(key(name))
+        if tensor is None:
+            raise Error(f"the tensor {name} is missing")
+        if tensor.shape != shape:
+            raise Error(f"the tensor {name} is {tensor.shape}, but the config makes it {shape}")
+        whole_blocks = tensor.format.columns == 32 or tensor.columns % tensor.format.columns == 0
+        if tensor.format.quantized and not (len(shape) == 2 and whole_blocks):
+            raise Error(f"the tensor {name} is {shape}, which does not fit blocks of {tensor.format.name}")
+        unexpected.remove(name)
+    if unexpected:
+        raise Error(f"the tensor {min(unexpected)!r} has no place in this model")
+
+
+def tied_if_equal(config: Config, tensors: dict[str, StoredTensor]) -> Config:
+    """Drop a classifier that only repeats the embedding."""
+    a, b = tensors["token_embedding"], tensors.get("classifier")
+    if b and a.format is b.format and all(np.array_equal(a.read(*c), b.read(*c)) for c in a.chunks()):
+        del tensors["classifier"]
+    return replace(config, tied_classifier="classifier" not in tensors)
 
 
 def valid_id(token: Any, tokenizer: Tokenizer) -> int | None:

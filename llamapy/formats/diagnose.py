@@ -1,15 +1,18 @@
 """Saying what is wrong with a file, in one line."""
 
+import json
+import os
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from ..errors import Error
 
+LONGEST_SETTINGS = 64 << 20  # characters in a JSON or template file; real ones reach about 2 million
+
 _FOREIGN = {
-    rb"GGUF": "a GGUF file, which llamapy does not read; give the model's Hugging Face folder or hub id",
-    rb"(?s)PK\x03\x04.*data\.pkl|\x80\x02[\x8a}c]": "a PyTorch checkpoint, which llamapy does not read",
     rb"(?s)PK\x03\x04|\x1f\x8b\x08|.{257}ustar": "an archive; unpack it first",
     rb"lmgg|fmgg|tjgg": "a GGML file from before GGUF, which llamapy does not read",
     rb"ak42": "a big-endian llama2.c file, or one with its magic misspelt; export it again",
@@ -31,7 +34,30 @@ def about(path: Path) -> Iterator[None]:
     except Error as error:
         raise FileError(f"{path}: {error}") from None
     except OSError as error:
-        raise FileError(f"{path}: {error.strerror or error}") from None
+        dangling = isinstance(error, FileNotFoundError) and path.is_symlink()
+        cause = "this links to a file that is gone; download it again" if dangling else error.strerror
+        raise FileError(f"{path}: {cause or error}") from None
+
+
+@contextmanager
+def check_settings(settings: dict[str, Any], known: Collection[str] | None = None) -> Iterator[None]:
+    """Refuse the settings that are not `known`, and name what goes wrong in computing with the others."""
+    if known is not None and (unknown := [key for key in settings if key not in known]):
+        raise Error(f"the setting {unknown[0]!r} is not supported")
+    try:
+        yield
+    except KeyError as error:
+        raise Error(f"the setting {error.args[0]} is missing") from None
+    except (TypeError, ValueError, ArithmeticError) as error:
+        raise Error(f"a setting has a value that makes no sense ({error})") from None
+
+
+def is_pickle(head: bytes) -> bool:
+    """As `torch.save` writes one: in a zip archive, or bare before 2020."""
+    return (
+        bool(re.match(rb"(?s)PK\x03\x04.*data\.pkl|\x80[\x02-\x05][\x8a\x95}c]", head))
+        and head[8:10] != b'{"'
+    )
 
 
 def read_head(path: Path) -> bytes:
@@ -45,14 +71,41 @@ def read_head(path: Path) -> bytes:
         content = f"{int(size[1]):,} bytes" if size else "the content"
         raise Error(f"this is a Git LFS pointer to {content}; run `git lfs pull` to get the file")
     for pattern, description in _FOREIGN.items():
-        if re.match(pattern, head):
+        if re.match(pattern, head) and not is_pickle(head):
             raise Error(f"this is {description}")
     return head
 
 
-def check_size(path: Path, expected: int) -> None:
+def check_size(path: Path, expected: int, hint: str = "") -> None:
     actual = path.stat().st_size
     if actual < expected:
         raise Error(f"the file is truncated: it has {actual:,} of {expected:,} bytes; download it again")
     if actual > expected:
-        raise Error(f"the file has {actual:,} bytes, but its header describes only {expected:,}")
+        raise Error(f"the file has {actual:,} bytes, but its header describes only {expected:,}{hint}")
+
+
+def read_text(path: Path) -> str | None:
+    if not os.path.lexists(path):  # a dangling link is a missing download, and no absent setting
+        return None
+    with about(path), path.open(encoding="utf-8-sig") as file:
+        try:
+            text = file.read(LONGEST_SETTINGS + 1)
+        except UnicodeDecodeError:
+            raise Error("the file must be UTF-8 text") from None
+        if len(text) > LONGEST_SETTINGS:
+            raise Error(f"a file of settings may have at most {LONGEST_SETTINGS:,} characters")
+        return text
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """No settings, if there is no such file."""
+    text = read_text(path)
+    with about(path):
+        try:
+            content = {} if text is None else json.loads(text)
+        except (ValueError, RecursionError) as error:
+            read_head(path)
+            raise Error(f"this is not valid JSON ({error})") from None
+        if not isinstance(content, dict):
+            raise Error("this is not a JSON object")
+        return content

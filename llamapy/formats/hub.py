@@ -1,28 +1,80 @@
 """Fetching a model from the Hugging Face hub, into the hub's usual cache."""
 
 import io
-from pathlib import Path
+from collections.abc import Callable
+from glob import escape
+from pathlib import Path, PurePosixPath
 from typing import Any
 
-from huggingface_hub import errors, snapshot_download
+from huggingface_hub import errors, list_repo_files, snapshot_download
 from huggingface_hub.utils import tqdm
 
 from ..errors import Error
 from ..progress import Progress
+from .gguf.reader import SHARD, only_model
 
-_NEEDED = [
-    "config.json",
-    "generation_config.json",
+_SMALL_FILES = ["config.json", "generation_config.json", "params.json", "adapter_config.json"]
+_SMALL_FILES += [
     "chat_template.jinja",
     "tokenizer_config.json",
+    "added_tokens.json",
     "tokenizer.json",
     "tokenizer.model",
-    "model*.safetensors",
-    "model.safetensors.index.json",
+]
+# A repository often has the same weights in several forms. The first that it has is enough.
+_WEIGHTS = [
+    ["model*.safetensors", "model.safetensors.index.json"],
+    ["pytorch_model*.bin", "pytorch_model.bin.index.json"],
+    ["consolidated.??.pth"],
 ]
 
 
-def download(hub_id: str, progress: Progress) -> Path:
+def download(hub_id: str, progress: Progress, weights: bool) -> Path:
+    """`owner/name` gives a folder, and `owner/name/file` that file."""
+    owner, name, *inside = hub_id.split("/")
+    repository, file, bar = f"{owner}/{name}", "/".join(inside), _progress_bar(progress)
+
+    def fetch(patterns: list[str]) -> Path:
+        return Path(snapshot_download(repository, allow_patterns=patterns, tqdm_class=bar))
+
+    try:
+        return _fetch_model(repository, file, weights, fetch)
+    except Error as error:
+        raise Error(f"{hub_id}: {error}") from None
+    except errors.GatedRepoError:
+        raise Error(
+            f"{repository} is gated: accept its terms on huggingface.co, then run `hf auth login`"
+        ) from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        raise Error(
+            f"{hub_id} is neither a path here nor a model that you can see on huggingface.co"
+        ) from None
+    except Exception as error:  # the network can fail in as many ways as its libraries have exceptions
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise Error(f"{hub_id} is no path here, and downloading it failed: {cause}") from error
+
+
+def _fetch_model(repository: str, file: str, weights: bool, fetch: Callable[[list[str]], Path]) -> Path:
+    if not file:
+        for patterns in _WEIGHTS if weights else [["tokenizer.*"]]:
+            folder = fetch(_SMALL_FILES + patterns * weights)
+            if any(folder.glob(patterns[0])):
+                return folder
+        file = only_model(list_repo_files(repository)) or ""
+        if not file:
+            return folder  # whose reader names what is missing
+    patterns = [SHARD.sub(r"-?????-of-\2.gguf", escape(file))]
+    if file.endswith((".bin", ".pt")):  # llama2.c's, whose tokenizer lies beside it
+        patterns += [
+            (PurePosixPath(file).parent / name).as_posix() for name in ("tok*.bin", "tokenizer.model")
+        ]
+    path = fetch(patterns) / file
+    if not path.exists():
+        raise Error(f"this is no path here, and {repository} has no such file")
+    return path
+
+
+def _progress_bar(progress: Progress) -> type[tqdm]:
     received = 0
 
     class Bar(tqdm):
@@ -37,16 +89,4 @@ def download(hub_id: str, progress: Progress) -> Path:
                 received = max(received, self.n)  # the hub counts twice: bytes transferred, and written
                 progress("downloading", min(received, self.total), self.total)
 
-    try:
-        return Path(snapshot_download(hub_id, allow_patterns=_NEEDED, tqdm_class=Bar))
-    except errors.GatedRepoError:
-        raise Error(
-            f"{hub_id} is gated: accept its terms on huggingface.co, then run `hf auth login`"
-        ) from None
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        raise Error(
-            f"{hub_id} is neither a path here nor a model that you can see on huggingface.co"
-        ) from None
-    except Exception as error:  # the network can fail in as many ways as its libraries have exceptions
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise Error(f"{hub_id} is no path here, and downloading it failed: {cause}") from error
+    return Bar

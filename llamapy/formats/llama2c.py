@@ -1,7 +1,8 @@
-"""llama2.c's `.bin` files, versions 0, 1 and 2."""
+"""Reading llama2.c's `.bin` files, versions 0, 1 and 2."""
 
 import math
 import struct
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
@@ -9,12 +10,13 @@ import numpy as np
 
 from ..errors import Error
 from ..model import Config
+from ..progress import notice
 from ..quant import F32
-from ..tokenizer import Tokenizer
 from .checkpoint import Checkpoint, StoredTensor, valid_ids
 from .diagnose import check_size
-from .tokenizer_files import fitting_tokenizer
+from .tokenizer_files import find_tokenizer
 
+ORIGIN = "llama2.c"
 MAGIC = b"24ka"  # "ak42" as a little-endian integer
 
 # A file has every layer's tensor of one kind, then every layer's of the next.
@@ -42,34 +44,56 @@ def recognises(head: bytes) -> bool:
     return all(0 < size < 2**24 for size in sizes) and dim % heads == 0 and heads % kv_heads == 0
 
 
+def order(version: int, config: Config) -> Iterator[str]:
+    for kind in (_ORDER_1 if version else _ORDER_0) + ([] if config.tied_classifier else ["classifier"]):
+        if kind in config.layer_shapes():
+            yield from (f"layers.{index}.{kind}" for index in range(config.n_layers))
+        else:
+            yield kind
+
+
 def read(path: Path, head: bytes, tokenizer_path: Path | None) -> Checkpoint:
     version, config, group_size = _read_header(head)
     layer_shapes, table = config.layer_shapes(), (config.vocab_size, config.dim)
-    shapes = layer_shapes | {"token_embedding": table, "classifier": table, "final_norm": (config.dim,)}
-    shapes["rope"] = config.seq_len, config.head_size  # cosines and sines, which we compute instead
-    order = (_ORDER_1 if version else _ORDER_0) + ([] if config.tied_classifier else ["classifier"])
+    shapes = layer_shapes | {"token_embedding": table, "final_norm": (config.dim,)}
+    shapes |= {} if config.tied_classifier else {"classifier": table}
+    shapes |= {} if version else {"rope": (config.seq_len, config.head_size)}  # which we compute instead
 
     # Version 2 has int8 matrices, each followed by a scale for every `group_size` of its values.
-    groups = {kind: group_size if len(shapes[kind]) == 2 else 0 for kind in order}
-    sizes = {kind: _stored_size(math.prod(shapes[kind]), groups[kind]) for kind in order}
+    groups = {kind: group_size if len(shape) == 2 else 0 for kind, shape in shapes.items()}
+    sizes = {kind: _stored_size(math.prod(shape), groups[kind]) for kind, shape in shapes.items()}
     offset = 256 if version else 28
-    check_size(path, offset + sum(sizes[k] * (config.n_layers if k in layer_shapes else 1) for k in order))
+    total = offset + sum(
+        size * (config.n_layers if kind in layer_shapes else 1) for kind, size in sizes.items()
+    )
+    hint = ": a fork's format, or a download that resumed badly"
+    if version == 0 and path.stat().st_size == total + sizes["token_embedding"]:
+        hint = ": the rest would be a classifier, for which the vocabulary size must be negative"
+    check_size(path, total, hint)
+    if group_size and (config.hidden_dim % group_size or config.dim % group_size):
+        notice(f"groups of {group_size} cross the ends of rows in this file, so runq.c would misread it")
 
     tensors = {}
-    for kind in order:
-        for name in (
-            [f"layers.{i}.{kind}" for i in range(config.n_layers)] if kind in layer_shapes else [kind]
-        ):
-            reader = partial(_read_rows, path, offset, shapes[kind], groups[kind])
-            tensors[name] = StoredTensor(shapes[kind], F32, reader)
-            offset += sizes[kind]
+    for name in order(version, config):
+        kind = name.rpartition(".")[2]
+        tensors[name] = StoredTensor.in_file(path, offset, shapes[kind], F32)
+        if groups[kind]:
+            tensors[name].read = partial(_read_groups, path, offset, shapes[kind], group_size)
+        offset += sizes[kind]
     tensors.pop("rope", None)
+    return checkpoint(f"llama2.c version {version}", path, config, tensors, tokenizer_path)
 
-    tokenizer = _find_tokenizer(path, tokenizer_path, config.vocab_size)
+
+def checkpoint(
+    kind: str, path: Path, config: Config, tensors: dict[str, StoredTensor], tokenizer_path: Path | None
+) -> Checkpoint:
+    """Add what no file of llama2.c's says."""
+    names = "tokenizer.bin", f"tok{config.vocab_size}.bin", "tokenizer.model"
+    places = [*(path.with_name(name) for name in names), Path("tokenizer.bin")]
+    tokenizer = find_tokenizer(tokenizer_path, places, config.vocab_size)
     # These models were trained on texts that only BOS separates, so BOS is how they end one.
     stop_ids = valid_ids([tokenizer.bos_id, tokenizer.eos_id], tokenizer)
-    kind = f"llama2.c version {version}"
-    return Checkpoint(kind, [path], config, tensors, tokenizer, stop_ids, {"origin": "llama2.c"})
+    return Checkpoint(kind, [path], config, tensors, tokenizer, stop_ids, {"origin": ORIGIN})
 
 
 def _read_header(head: bytes) -> tuple[int, Config, int]:
@@ -97,25 +121,17 @@ def _stored_size(count: int, group_size: int) -> int:
     return count + 4 * count // group_size if group_size else 4 * count
 
 
-def _read_rows(
+def _read_groups(
     path: Path, offset: int, shape: tuple[int, ...], group_size: int, start: int, stop: int
 ) -> np.ndarray:
-    width = math.prod(shape[1:])
+    """Version 2's rows, widened to f32."""
+    width = shape[1]
     first, last = start * width, stop * width
-    if not group_size:
-        return np.fromfile(path, "<f4", last - first, offset=offset + 4 * first).reshape(-1, *shape[1:])
     # Groups run through the flattened matrix, and may cross the end of a row.
     first_group, last_group = first // group_size, -(-last // group_size)
     groups = last_group - first_group
     codes = np.fromfile(path, np.int8, groups * group_size, offset=offset + first_group * group_size)
     scales = np.fromfile(path, "<f4", groups, offset=offset + math.prod(shape) + 4 * first_group)
-    values = codes.reshape(groups, group_size) * scales[:, None]
-    return values.ravel()[first % group_size :][: last - first].reshape(-1, width)
-
-
-def _find_tokenizer(model: Path, given: Path | None, vocab_size: int) -> Tokenizer:
-    names = "tokenizer.bin", f"tok{vocab_size}.bin", "tokenizer.model"
-    places = [*(model.with_name(name) for name in names), Path("tokenizer.bin")]
-    if found := [given] if given else [place for place in places if place.exists()]:
-        return fitting_tokenizer(found, vocab_size)
-    raise Error(f"no tokenizer found at {', '.join(map(str, dict.fromkeys(places)))}; name one with -z")
+    with np.errstate(all="ignore"):  # a damaged scale is reported when the values are used
+        values = codes.reshape(groups, group_size) * scales[:, None]
+    return values.ravel()[first % group_size :][: last - first].reshape(-1, width).view(np.uint8)

@@ -6,9 +6,14 @@ from pathlib import Path
 
 from ..errors import Error
 from ..progress import Progress, no_progress
-from . import bin, llama2c
+from ..tokenizer import Tokenizer
+from . import bin, llama2c, pytorch
 from .checkpoint import Checkpoint
-from .diagnose import about, read_head
+from .diagnose import about, is_pickle, read_head
+from .gguf import header as gguf_header
+from .gguf import reader as gguf
+from .gguf import vocabulary as gguf_vocabulary
+from .tokenizer_files import read_tokenizer
 
 PathLike = str | os.PathLike[str]
 _MODEL_FILE_ENDINGS = ".bin", ".gguf", ".safetensors", ".pt", ".pth", ".model", ".json"
@@ -17,31 +22,57 @@ _MODEL_FILE_ENDINGS = ".bin", ".gguf", ".safetensors", ".pt", ".pth", ".model", 
 def open_checkpoint(
     source: PathLike, tokenizer: PathLike | None = None, progress: Progress = no_progress
 ) -> Checkpoint:
-    path, tokenizer_path = Path(source).expanduser(), Path(tokenizer).expanduser() if tokenizer else None
-    if isinstance(source, str) and is_hub_id(source):
-        from .hub import download
-
-        if source.count("/") > 1:
-            raise Error(
-                f"{source} is no path here, and single files from the hub are not supported; give owner/name"
-            )
-        path = download(source, progress)
-
+    path, tokenizer_path = local_path(source, progress), Path(tokenizer).expanduser() if tokenizer else None
     with about(path):
-        if path.is_dir():
-            from . import hf
+        path = _model_in(path) if path.is_dir() else path
+    with about(path):
+        if path.is_dir() or path.name == "config.json":
+            from .hf import reader as hf
 
-            return hf.read(path, tokenizer_path)
+            return hf.read(path if path.is_dir() else path.parent, tokenizer_path)
         head = read_head(path)
         if head.startswith(bin.MAGIC):
             return bin.read(path, head, tokenizer_path)
+        if head.startswith(gguf_header.MAGIC):
+            return gguf.read(path, tokenizer_path)
         if llama2c.recognises(head):
             return llama2c.read(path, head, tokenizer_path)
-        if head[8:10] == b'{"' or path.name == "config.json":
-            raise Error("this is one file of a Hugging Face model; give its folder")
-        if b"<unk>" in head or b'"added_tokens"' in head:
+        if path.name == "params.json" or (is_pickle(head) and pytorch.SHARD.fullmatch(path.name)):
+            with about(path.parent):
+                return pytorch.read_meta(path.parent, tokenizer_path)
+        if head[8:10] == b'{"' or (is_pickle(head) and path.name.startswith("pytorch_model")):
+            from .hf import reader as hf
+
+            return hf.read(path.parent, tokenizer_path, path)
+        if is_pickle(head):
+            return pytorch.read_training_checkpoint(path, tokenizer_path)
+        if _is_tokenizer(head):
             raise Error("this is a tokenizer, not a model; the model comes first, and the tokenizer after -z")
         raise Error(f"this is not a model, or is truncated: it starts with {head[:40]!r}")
+
+
+def open_tokenizer(source: PathLike, progress: Progress = no_progress) -> Tokenizer:
+    """A model's tokenizer, without its weights where they lie apart, or a tokenizer file."""
+    path = local_path(source, progress, weights=False)
+    with about(path):
+        if (path / "tokenizer.json").exists() or (path / "tokenizer_config.json").exists():
+            from .hf import tokenizer as hf
+
+            return hf.read_tokenizer(path)
+        head = b"" if path.is_dir() else read_head(path)
+        if head.startswith(gguf_header.MAGIC):
+            return gguf_vocabulary.read_tokenizer(next(iter(gguf.read_shards(path).values())).keys)
+        if _is_tokenizer(head):
+            return read_tokenizer(path)
+    return open_checkpoint(path).tokenizer
+
+
+def local_path(source: PathLike, progress: Progress = no_progress, weights: bool = True) -> Path:
+    if isinstance(source, str) and is_hub_id(source):
+        from .hub import download
+
+        return download(source, progress, weights)
+    return Path(source).expanduser()
 
 
 def is_hub_id(name: str) -> bool:
@@ -49,3 +80,22 @@ def is_hub_id(name: str) -> bool:
     if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)+", name) or os.path.lexists(parts[0]):
         return False
     return len(parts) > 2 or not name.endswith(_MODEL_FILE_ENDINGS)
+
+
+def _model_in(folder: Path) -> Path:
+    """The folder itself, unless what it holds is not Hugging Face's. Of two copies, that is the one."""
+    names = sorted(file.name for file in folder.iterdir())
+    if "config.json" in names and any(
+        re.match(r"model.*\.safetensors|pytorch_model", name) for name in names
+    ):
+        return folder
+    if "params.json" in names and "config.json" not in names:
+        return folder / "params.json"
+    if shards := list(filter(pytorch.SHARD.fullmatch, names)):
+        return folder / shards[0]
+    return folder / (gguf.only_model(names) or "")
+
+
+def _is_tokenizer(head: bytes) -> bool:
+    marked = re.search(rb'<unk>|<0x00>|"added_tokens"|"truncation"|^([A-Za-z0-9+/]+=* \d+\r?\n){2}', head)
+    return bool(marked) and not head.startswith(bin.MAGIC)

@@ -5,8 +5,9 @@ from pathlib import Path
 
 from ..errors import Error
 from ..progress import notice
-from ..tokenizer import HuggingFaceTokenizer, ScoredBPE, SentencePieceTokenizer, Tokenizer
-from .diagnose import about, read_head
+from ..tokenizer import HuggingFaceTokenizer, SentencePieceTokenizer, Tokenizer, TokenizerBin
+from .diagnose import about, is_pickle, read_head
+from .gguf import header, vocabulary
 
 LARGEST_TOKENIZER = 128 << 20  # bytes; real ones reach about 35 MB
 
@@ -14,13 +15,29 @@ LARGEST_TOKENIZER = 128 << 20  # bytes; real ones reach about 35 MB
 def read_tokenizer(path: Path) -> Tokenizer:
     with about(path):
         head = read_head(path)
-        if head.startswith((b"LLAMAPY", b"24ka")) or path.stat().st_size > LARGEST_TOKENIZER:
+        if head.startswith(header.MAGIC):
+            return vocabulary.read_tokenizer(header.read(path).keys)
+        if (
+            head.startswith((b"LLAMAPY", b"24ka"))
+            or is_pickle(head)
+            or path.stat().st_size > LARGEST_TOKENIZER
+        ):
             raise Error("this is a model, or something else too large for a tokenizer")
         if head[2:4] == b"\0\0":  # the length of the longest piece, as a 32-bit integer
-            return ScoredBPE(path.read_bytes())
+            return TokenizerBin(path.read_bytes())
         if re.match(rb'(\xef\xbb\xbf)?\s*\{\s*"', head):
             return HuggingFaceTokenizer(path.read_bytes())
+        if re.match(rb"([A-Za-z0-9+/]+=* \d+\r?\n){2}", head):
+            raise Error(
+                "this is a tiktoken vocabulary, as Llama 3's is; give the model's tokenizer.json with -z"
+            )
         return SentencePieceTokenizer(path.read_bytes())
+
+
+def find_tokenizer(given: Path | None, places: list[Path], vocab_size: int) -> Tokenizer:
+    if found := [given] if given else [place for place in places if place.exists()]:
+        return fitting_tokenizer(found, vocab_size)
+    raise Error(f"no tokenizer found at {', '.join(map(str, dict.fromkeys(places)))}; name one with -z")
 
 
 def fitting_tokenizer(paths: list[Path], vocab_size: int) -> Tokenizer:

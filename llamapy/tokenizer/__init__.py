@@ -1,12 +1,26 @@
 """Text to token ids and back."""
 
+from collections.abc import Callable
+
 from .base import Tokenizer
-from .scored_bpe import ScoredBPE
+from .scored_bpe import TypedBPE
 from .stream import TextStream
+from .tokenizer_bin import TokenizerBin
+from .vocabulary import TokenType, Vocabulary
 from .wrappers import HuggingFaceTokenizer, SentencePieceTokenizer
 
-KINDS: dict[str, type[Tokenizer]] = {
-    kind.kind: kind for kind in (ScoredBPE, SentencePieceTokenizer, HuggingFaceTokenizer)
+KINDS: dict[str, Callable[[bytes], Tokenizer]] = {
+    kind.kind: kind for kind in (TokenizerBin, TypedBPE, SentencePieceTokenizer, HuggingFaceTokenizer)
 }
 
-__all__ = ["KINDS", "HuggingFaceTokenizer", "ScoredBPE", "SentencePieceTokenizer", "TextStream", "Tokenizer"]
+__all__ = [
+    "KINDS",
+    "HuggingFaceTokenizer",
+    "SentencePieceTokenizer",
+    "TextStream",
+    "TokenType",
+    "Tokenizer",
+    "TokenizerBin",
+    "TypedBPE",
+    "Vocabulary",
+]

@@ -7,7 +7,9 @@ from collections.abc import Iterable
 from typing import ClassVar
 
 from ..errors import Error
+from .vocabulary import Vocabulary
 
+_ENDS = "</s>", "<|end_of_text|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>"
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
@@ -24,23 +26,40 @@ class Tokenizer(ABC):
         self.data = data
 
     @abstractmethod
-    def _encode(self, text: str) -> list[int]: ...
+    def _encode(self, text: str, control_tokens: bool) -> list[int]: ...
 
     @abstractmethod
     def piece(self, token: int) -> bytes:
         """A token's text, which may be part of a UTF-8 character. Control tokens have none."""
 
-    def encode(self, text: str, bos: bool = False) -> list[int]:
+    @abstractmethod
+    def spelling(self, token: int) -> str:
+        """A token as its vocabulary writes it."""
+
+    @abstractmethod
+    def token_id(self, spelling: str) -> int | None: ...
+
+    @abstractmethod
+    def vocabulary(self) -> Vocabulary:
+        """For writing another file format. Raises `Error` with what that would lose."""
+
+    def encode(self, text: str, bos: bool = False, control_tokens: bool = True) -> list[int]:
+        """Without `control_tokens`, the spelling of one is text like any other."""
         if not isinstance(text, str):
             raise Error(f"the text must be a string, not {type(text).__name__}")
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise Error(f"the text is not valid UTF-8 at character {error.start}") from None
-        tokens = self._encode(text)
+        tokens = self._encode(text, bool(control_tokens))
         if bos and self.bos_id is not None and tokens[:1] != [self.bos_id]:
             tokens.insert(0, self.bos_id)
         return tokens
+
+    def end_ids(self) -> list[int]:
+        """The control tokens that are spelled as the end of a text or a turn, for files that list none."""
+        tokens = map(self.token_id, _ENDS)
+        return [token for token in tokens if token is not None and not self.piece(token)]
 
     def decode(self, token_ids: Iterable[int]) -> str:
         text = b"".join(map(self.piece, checked_ids(token_ids, self.vocab_size))).decode(errors="replace")

@@ -1,55 +1,42 @@
-"""llama2.c's `tokenizer.bin`: byte-pair encoding in which every piece has a score."""
+"""Byte-pair encoding in which every piece has a score, as in llama2.c and sentencepiece."""
 
 import heapq
-import struct
+import json
+import re
 from itertools import pairwise
 
 from ..errors import Error
 from .base import Tokenizer, spelled_bytes
-
-FIRST_BYTE_TOKEN = 3  # after <unk>, BOS and EOS come <0x00> to <0xFF>
+from .vocabulary import SPECIAL, TokenType, Vocabulary
 
 
 class ScoredBPE(Tokenizer):
-    kind = "tokenizer.bin"
-    bos_id, eos_id = 1, 2
-
-    def __init__(self, data: bytes) -> None:
+    def __init__(self, data: bytes, pieces: list[str], scores: list[float]) -> None:
         super().__init__(data)
-        self._spellings, scores = _parse(data)
-        self.vocab_size = len(scores)
-        self._ids = {spelling: token for token, spelling in enumerate(self._spellings)}
+        self.vocab_size = len(pieces)
+        self._ids = {piece: token for token, piece in enumerate(pieces)}
         rank_of = {score: rank for rank, score in enumerate(sorted(set(scores), reverse=True))}
-        self._ranks = {
-            spelling: rank_of[score] for spelling, score in zip(self._spellings, scores, strict=True)
-        }
-        self._joinable = {pair for spelling in self._spellings for pair in pairwise(spelling)}
+        self._ranks = {piece: rank_of[score] for piece, score in zip(pieces, scores, strict=True)}
+        self._joinable = {pair for piece in pieces for pair in pairwise(piece)}
 
-    def piece(self, token: int) -> bytes:
-        return b"" if token in (self.bos_id, self.eos_id) else spelled_bytes(self._spellings[token])
-
-    def _encode(self, text: str) -> list[int]:
+    def _encode(self, text: str, control_tokens: bool) -> list[int]:
         if not text:
             return []
         # No token can reach across two characters that are neighbours in no piece. Cutting there gives
         # words, more or less, and each distinct one need be merged only once.
-        text = " " + text
+        text = " " + text if self.adds_space else text
         cuts = [i for i, pair in enumerate(pairwise(text), 1) if pair not in self._joinable]
         words = [text[start:stop] for start, stop in pairwise([0, *cuts, len(text)])]
         merged = {word: self._merge(word) for word in set(words)}
         return [token for word in words for token in merged[word]]
 
+    def token_id(self, spelling: str) -> int | None:
+        return self._ids.get(spelling.replace("▁", " "))
+
     def _merge(self, word: str) -> list[int]:
         """Start from characters, and keep joining the neighbours that make the best-scoring piece."""
-        symbols: list[str] = []
-        for character in word:
-            if character in self._ids:
-                symbols.append(character)
-            else:
-                symbols += [self._spellings[FIRST_BYTE_TOKEN + byte] for byte in character.encode()]
-
         # A linked list and a heap, so that a join costs O(log n). A symbol that was joined leftwards is "".
-        count, ranks = len(symbols), self._ranks
+        symbols, count, ranks = list(word), len(word), self._ranks
         before, after = list(range(-1, count - 1)), list(range(1, count + 1))
         joins: list[int] = []  # rank * count + left: the best first, and the leftmost of equals
 
@@ -75,26 +62,56 @@ class ScoredBPE(Tokenizer):
                 before[after[left]] = left
             offer(before[left])
             offer(left)
-        return [self._ids[symbol] for symbol in symbols if symbol]
+        return [token for symbol in symbols if symbol for token in self._tokens(symbol)]
+
+    def _tokens(self, symbol: str) -> list[int]:
+        """A character that is no piece is spelled in bytes."""
+        if symbol in self._ids:
+            return [self._ids[symbol]]
+        try:
+            return [self._ids[f"<0x{byte:02X}>"] for byte in symbol.encode()]
+        except KeyError:
+            if "<unk>" not in self._ids:
+                raise Error(f"the vocabulary has no token for {symbol!r}") from None
+            return [self._ids["<unk>"]]
 
 
-def _parse(data: bytes) -> tuple[list[str], list[float]]:
-    """The longest piece's length, then a score, a length and the bytes of each piece, to the file's end."""
-    spellings: list[str] = []
-    scores: list[float] = []
-    longest, offset = int.from_bytes(data[:4], "little"), 4
-    while offset + 8 <= len(data):
-        score, length = struct.unpack_from("<fI", data, offset)
-        if not 0 < length <= longest or score != score:
-            raise Error(f"not a tokenizer, or a damaged one: token {len(scores)} makes no sense")
-        offset += 8 + length
-        spellings.append(data[offset - length : offset].decode(errors="replace"))
-        scores.append(score)
-    if offset != len(data):
-        raise Error(f"the tokenizer is truncated after {len(scores)} tokens; download it again")
-    byte_tokens = spellings[FIRST_BYTE_TOKEN : FIRST_BYTE_TOKEN + 256]
-    if byte_tokens[:1] == ["\0"]:
-        raise Error("this tokenizer.bin spells bytes in the old way; use tokenizer.model, or export it again")
-    if byte_tokens != [f"<0x{byte:02X}>" for byte in range(256)]:
-        raise Error("not a llama2.c tokenizer: tokens 3 to 258 are not the bytes")
-    return spellings, scores
+class TypedBPE(ScoredBPE):
+    """With special tokens, which are found first. Each text between them is encoded on its own, as
+    llama.cpp does."""
+
+    kind = "vocabulary.json"
+
+    def __init__(self, data: bytes) -> None:
+        self._vocabulary = vocabulary = Vocabulary(**json.loads(data))
+        pieces = [spelling.replace("▁", " ") for spelling in vocabulary.spellings]
+        super().__init__(data, pieces, vocabulary.scores or [])
+        self._ids |= {pieces[token]: token for token in vocabulary.ids(TokenType.NORMAL).values()}
+        self.adds_space = vocabulary.adds_space
+        self._special = vocabulary.ids(*SPECIAL)
+        self._finders = {True: _any_of(self._special), False: _any_of(vocabulary.ids(TokenType.ADDED))}
+
+    @classmethod
+    def of(cls, vocabulary: Vocabulary) -> "TypedBPE":
+        return cls(json.dumps(vars(vocabulary), ensure_ascii=False).encode())
+
+    def _encode(self, text: str, control_tokens: bool) -> list[int]:
+        tokens = []
+        for index, part in enumerate(self._finders[control_tokens].split(text)):
+            tokens += [self._special[part]] if index % 2 else super()._encode(part.replace("▁", " "), False)
+        return tokens
+
+    def piece(self, token: int) -> bytes:
+        silent = self._vocabulary.types[token] in (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.UNUSED)
+        return b"" if silent else spelled_bytes(self.spelling(token))
+
+    def spelling(self, token: int) -> str:
+        return self._vocabulary.spellings[token]
+
+    def vocabulary(self) -> Vocabulary:
+        return self._vocabulary
+
+
+def _any_of(spellings: dict[str, int]) -> re.Pattern[str]:
+    longest_first = sorted(filter(None, spellings), key=len, reverse=True)
+    return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")

@@ -1,9 +1,16 @@
 """The tokenizers whose own libraries do the encoding."""
 
 import json
+from copy import deepcopy
+from functools import cached_property
+from typing import Any
 
 from ..errors import Error
+from ..progress import notice
+from . import tokenizer_json
 from .base import Tokenizer, spelled_bytes
+from .scored_bpe import TypedBPE
+from .vocabulary import TokenType, Vocabulary
 
 
 class SentencePieceTokenizer(Tokenizer):
@@ -21,13 +28,35 @@ class SentencePieceTokenizer(Tokenizer):
         self.bos_id, self.eos_id = (None if i < 0 else i for i in (library.bos_id(), library.eos_id()))
         self.adds_space = library.normalize("a").startswith("▁")
 
-    def _encode(self, text: str) -> list[int]:
+    def _encode(self, text: str, control_tokens: bool) -> list[int]:
         return self._library.encode(text)
 
     def piece(self, token: int) -> bytes:
         if self._library.is_control(token) or self._library.is_unknown(token):
             return self._library.decode([token]).encode()
-        return spelled_bytes(self._library.id_to_piece(token))
+        return spelled_bytes(self.spelling(token))
+
+    def spelling(self, token: int) -> str:
+        return self._library.id_to_piece(token)
+
+    def token_id(self, spelling: str) -> int | None:
+        token = self._library.piece_to_id(spelling)
+        return token if self.spelling(token) == spelling else None
+
+    def vocabulary(self) -> Vocabulary:
+        from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
+
+        model = ModelProto.FromString(self.data)
+        if model.trainer_spec.model_type != TrainerSpec.BPE:
+            raise Error("a sentencepiece tokenizer that is not BPE")
+        if model.normalizer_spec.precompiled_charsmap:
+            raise Error(f"the tokenizer's normalisation ({model.normalizer_spec.name})")
+        if model.normalizer_spec.remove_extra_whitespaces:  # llama2.c trains with it, and runs without
+            notice("the converted tokenizer keeps repeated spaces, which tokenizer.model drops")
+        spellings, types, scores = (
+            [getattr(p, key) for p in model.pieces] for key in ("piece", "type", "score")
+        )
+        return Vocabulary(spellings, types, scores, self.adds_space)
 
 
 # Byte-level BPE spells each byte as one visible character: itself if it is one, else the next from U+0100.
@@ -75,14 +104,44 @@ class HuggingFaceTokenizer(Tokenizer):
         self.adds_bos = probe.special_tokens_mask[:1] == [1]
         self.bos_id = probe.ids[0] if self.adds_bos else None
 
+    @classmethod
+    def of(cls, vocabulary: Vocabulary) -> "HuggingFaceTokenizer":
+        return cls(tokenizer_json.serialize(vocabulary))
+
     def token_id(self, spelling: str) -> int | None:
         return self._library.token_to_id(spelling)
 
-    def _encode(self, text: str) -> list[int]:
-        return self._library.encode(text, add_special_tokens=False).ids
+    def _encode(self, text: str, control_tokens: bool) -> list[int]:
+        library = self._library if control_tokens else self._without_control_tokens
+        try:
+            return library.encode(text, add_special_tokens=False).ids
+        except Exception as error:  # the library raises nothing more specific
+            raise Error(f"the tokenizer cannot encode this text ({error})") from None
+
+    @cached_property
+    def _without_control_tokens(self) -> Any:
+        """A copy, because threads share the library's object and this is a setting of it."""
+        library = deepcopy(self._library)
+        library.encode_special_tokens = True
+        return library
+
+    def spelling(self, token: int) -> str:
+        return self._library.id_to_token(token) or ""
+
+    def vocabulary(self) -> Vocabulary:
+        spellings = list(map(self.spelling, range(self.vocab_size)))
+        vocabulary = tokenizer_json.describe(json.loads(self._library.to_str()), spellings, self._byte_level)
+        if (
+            vocabulary.scores
+        ):  # they rank pieces, where merges rank pairs: the same if sentencepiece made them
+            words = " ".join(vocabulary.ids(TokenType.NORMAL)).replace("▁", " ").split()
+            text = " ".join(words[:: len(words) // 4000 + 1])
+            if TypedBPE.of(vocabulary).encode(text) != self.encode(text):
+                raise Error("the order of the tokenizer's merges")
+        return vocabulary
 
     def piece(self, token: int) -> bytes:
-        spelling = "" if token in self._control else self._library.id_to_token(token) or ""
+        spelling = "" if token in self._control else self.spelling(token)
         if not self._byte_level:
             return spelled_bytes(spelling)
         try:

@@ -19,12 +19,16 @@ Bytes = Annotated[Any, "uint8"]
 Words = Annotated[Any, "int32"]
 Ints = Annotated[Any, "int64"]
 
-# 32 quantised activations take ten 32-bit words: eight of codes, their scale and their zero-point term.
-ACTIVATION_SCALE, ACTIVATION_ZERO_TERM, ACTIVATION_WORDS = 8, 9, 10
+ACTIVATION_SCALE, ACTIVATION_TERMS = 8, 9  # see `activation_words`
 SPAN = 16  # most tokens of one sequence that attend in one job
 SEGMENT = 256  # positions under one partial softmax
 MOST_QUERIES = 8  # in a register tile of attention, on any CPU
 COUNTER_STRIDE = 16  # words between counters, so that no two share a cache line
+
+
+def activation_words(run: int) -> int:
+    """32 quantised activations take eight words of codes, their scale, and a term for each run of weights."""
+    return ACTIVATION_TERMS + BLOCK // run
 
 
 class Rows(NamedTuple):
@@ -68,6 +72,7 @@ class Heads(NamedTuple):
     size: int
     padded_size: int
     scale: float  # of the scores
+    window: int  # how many positions a token sees, its own included
     offset: int  # of this layer
     stride: int  # from a KV head to the next. Each has keys (size, PAGE), then values (PAGE, padded_size)
 

@@ -13,7 +13,7 @@ from ...graph import Node, Tensor
 from ...kv_cache import Batch
 from ...planner import plan_buffers
 from ...quant import BLOCK, Matrix, aligned_zeros, padded
-from .abi import ACTIVATION_WORDS, Rows, Tiles
+from .abi import Rows, Tiles, activation_words
 from .step import StepMemory
 
 ROWS_PER_JOB = 8  # for the operations that treat each token on its own
@@ -43,18 +43,23 @@ def constant(count: int) -> np.ndarray:
 def adapt(nodes: list[Node]) -> list[Node]:
     """The same computation in the steps that the kernels take."""
     readers = Counter(x for node in nodes for x in node.inputs if isinstance(x, Tensor))
-    quantized: dict[tuple[Tensor, int], Tensor] = {}
+    quantized: dict[tuple[Tensor, int, int], Tensor] = {}
     adapted: list[Node] = []
     for node in nodes:
         match node.operation, node.inputs:
-            case "matmul", (x, weight):
+            case "matmul", (x, weight, bias):
                 if weight.format.quantized:  # once, for all the matmuls that read x
-                    key = x, weight.format.zero_point
+                    key = x, weight.format.zero_point, weight.format.run
                     if key not in quantized:
-                        quantized[key] = Tensor(padded(x.width) // BLOCK * ACTIVATION_WORDS, x.wanted_only)
+                        words = padded(x.width) // BLOCK * activation_words(weight.format.run)
+                        quantized[key] = Tensor(words, x.wanted_only)
                         adapted.append(Node("quantize_activations", quantized[key], key))
                     x = quantized[key]
-                node = Node("matmul", node.output, (x, weight, None))
+                # With a stride of 0, every token adds the same row.
+                addend = None if bias is None else Rows(_padded_floats(bias), len(bias), 0)
+                node = Node("matmul", node.output, (x, weight, addend))
+            case "rmsnorm", (x, weight, _) if len(weight) < x.width:
+                node = Node("rmsnorm_heads", node.output, (*node.inputs, len(weight)))
             case "add", (addend, product) if _is_plain_matmul(adapted[-1], product) and readers[product] == 1:
                 node = Node("matmul", node.output, (*adapted.pop().inputs[:2], addend))
             case "attention", (q, k, v, cache, batch):
@@ -132,12 +137,16 @@ class Program:
             case None:
                 return Rows(0, 0, 0)
             case Matrix():
-                return Tiles(operand.data, padded(operand.shape[1]) // BLOCK)
+                return Tiles(operand.data, -(-operand.shape[1] // operand.format.columns))
             case np.ndarray():
-                return np.pad(operand.astype(np.float32), (0, -len(operand) % BLOCK))
+                return _padded_floats(operand)
             case Batch():
                 return self._step.arrays
         return operand
+
+
+def _padded_floats(vector: np.ndarray) -> np.ndarray:
+    return np.pad(vector.astype(np.float32), (0, -len(vector) % BLOCK))
 
 
 def _overlap(these: list[range], those: list[range]) -> bool:

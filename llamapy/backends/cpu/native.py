@@ -100,7 +100,7 @@ def _write_cached(target: Target, codes: dict[str, bytes]) -> None:
         for name, code in codes.items():
             path = _cache_path(target, name)
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            write_atomically(path, [hashlib.sha256(code).digest(), code])
+            write_atomically({path: [hashlib.sha256(code).digest(), code]})
     except OSError as error:
         notice(
             f"cannot keep kernels in {path.parent} ({error.strerror}); set LLAMAPY_CACHE to another folder"

@@ -37,7 +37,8 @@ class StepMemory:
     def heads(self, layer: CacheLayer, query_width: int) -> Heads:
         size, stride = layer.head_size, PAGES_PER_ALLOCATION * _head_elements(layer)
         group, offset = query_width // size // layer.kv_heads, layer.index * layer.kv_heads * stride
-        return Heads(layer.kv_heads, group, size, padded(size), size**-0.5, offset, stride)
+        window = layer.window or 2**31
+        return Heads(layer.kv_heads, group, size, padded(size), size**-0.5, window, offset, stride)
 
     def fill(self) -> None:
         """Copy the batch in."""

@@ -42,7 +42,8 @@ class Scratch(NamedTuple):
 
     scores: Floats  # (MOST_QUERIES, SEGMENT)
     results: Floats  # (MOST_QUERIES, padded_size + BLOCK)
-    visible: Words  # (MOST_QUERIES,): how many of the segment's positions each query may see
+    oldest: Words  # (MOST_QUERIES,): the first of the segment's positions that each query may see
+    visible: Words  # (MOST_QUERIES,): where those end, or 0 if there are none
     queries: Floats  # (the job's queries + MOST_QUERIES, padded_size)
 
 
@@ -86,9 +87,10 @@ def attention_kernels(cache_dtype: str) -> list[Callable[..., Any]]:
                 queries = min(FLOAT_TILE_ROWS, count - first)
                 for i in range(FLOAT_TILE_ROWS):  # a row of the register tile that has no query sees nothing
                     token, _ = token_and_head(span, heads, kv_head, first + i)
-                    scratch.visible[i] = (
-                        min(max(step.positions[token] + 1 - start, 0), SEGMENT) if i < queries else 0
-                    )
+                    reach = step.positions[token] + 1 - start if i < queries else 0
+                    oldest = max(reach - heads.window, 0)
+                    scratch.oldest[i] = oldest
+                    scratch.visible[i] = min(max(reach, 0), SEGMENT) if oldest < SEGMENT else 0
                 if queries <= FEW_QUERIES:
                     attend_segment(scratch, first, FEW_QUERIES, pages, heads, kv_head)
                 else:
@@ -122,7 +124,10 @@ def attention_kernels(cache_dtype: str) -> list[Callable[..., Any]]:
 
         for i in range(queries):
             summary = scratch.results + i * (size + BLOCK) + size
-            weigh(scratch.scores + i * SEGMENT, scratch.visible[i], round_up(length, PAGE), summary)
+            scores = scratch.scores + i * SEGMENT
+            for position in range(min(scratch.oldest[i], length)):  # behind the sliding window
+                scores[position] = -math.inf
+            weigh(scores, scratch.visible[i], round_up(length, PAGE), summary)
 
         for lane in range(0, size, TILE_LANES):  # results = weights @ values
             total = zeros(queries, TILE_LANES)
@@ -210,5 +215,5 @@ def token_and_head(span: Span, heads: Heads, kv_head: int, query: int) -> tuple[
 @inline
 def carve(memory: Floats, size: int) -> Scratch:
     results = memory + MOST_QUERIES * SEGMENT
-    visible = results + MOST_QUERIES * (size + BLOCK)
-    return Scratch(memory, results, as_words(visible), visible + BLOCK)
+    ranges = results + MOST_QUERIES * (size + BLOCK)
+    return Scratch(memory, results, as_words(ranges), as_words(ranges) + MOST_QUERIES, ranges + BLOCK)

@@ -18,6 +18,7 @@ def entry_points(library: str) -> list[Callable[..., Any]]:
         case ["common"]:
             return [
                 operators.rmsnorm,
+                operators.rmsnorm_heads,
                 operators.add,
                 operators.swiglu,
                 operators.rotations,

@@ -8,19 +8,9 @@ activation once for many weights.
 from collections.abc import Callable
 from typing import Any
 
-from ....quant import BLOCK, Format
-from ..abi import (
-    ACTIVATION_SCALE,
-    ACTIVATION_WORDS,
-    ACTIVATION_ZERO_TERM,
-    Bytes,
-    Floats,
-    Job,
-    Rows,
-    Step,
-    Tiles,
-)
-from .language import as_floats, as_halves, as_words, inline, prefetch, prefetch_to_write, row
+from ....quant import BLOCK, Q8_0, Format
+from ..abi import ACTIVATION_SCALE, ACTIVATION_TERMS, Bytes, Floats, Job, Rows, Step, Tiles, activation_words
+from .language import as_words, inline, prefetch, prefetch_to_write, row
 from .simd import (
     DOT_TAKES_FULL_BYTES,
     FLOAT_TILE_ROWS,
@@ -32,54 +22,17 @@ from .simd import (
     fetch_ahead,
     float_bits,
     fma,
-    from_bits,
     load,
     store,
     to_float,
     zeros,
 )
-
-# Unpacking: all that differs between formats. Each gives two vectors for `lanes` rows of a block.
-# Float formats give columns 2i and 2i + 1. Quantised ones give four codes in each lane: those of the
-# columns from 4i on, and of the columns from 16 + 4i on.
-
-
-@inline
-def unpack_f32(block: Bytes, i: int, first_row: int, lanes: int) -> tuple[Vector, Vector]:
-    columns = as_floats(block) + 2 * i * BLOCK + first_row
-    return load(columns, lanes), load(columns + BLOCK, lanes)
-
-
-@inline
-def unpack_f16(block: Bytes, i: int, first_row: int, lanes: int) -> tuple[Vector, Vector]:
-    columns = as_halves(block) + 2 * i * BLOCK + first_row
-    return load(columns, lanes), load(columns + BLOCK, lanes)
-
-
-@inline
-def unpack_bf16(block: Bytes, i: int, first_row: int, lanes: int) -> tuple[Vector, Vector]:
-    pairs = load(as_words(block) + i * BLOCK + first_row, lanes)
-    return from_bits(pairs << 16), from_bits(pairs & 0xFFFF0000)  # a bf16 is the top half of a float
-
-
-@inline
-def unpack_q8_0(block: Bytes, i: int, first_row: int, lanes: int) -> tuple[Vector, Vector]:
-    codes = as_words(block) + i * BLOCK + first_row
-    return load(codes, lanes), load(codes + 4 * BLOCK, lanes)
-
-
-@inline
-def unpack_q4_0(block: Bytes, i: int, first_row: int, lanes: int) -> tuple[Vector, Vector]:
-    nibbles = load(as_words(block) + i * BLOCK + first_row, lanes)
-    return nibbles & 0x0F0F0F0F, (nibbles >> 4) & 0x0F0F0F0F
-
-
-UNPACK = {"f32": unpack_f32, "f16": unpack_f16, "bf16": unpack_bf16, "q8_0": unpack_q8_0, "q4_0": unpack_q4_0}
+from .unpack import FLOATS, unpacker
 
 
 def float_block(format: Format) -> tuple[Callable[..., Vector], Callable[..., None]]:
     """How to multiply by a block of floats, and how to read one of its rows."""
-    unpack, step_bytes = UNPACK[format.name], format.block.itemsize // (BLOCK // 2)
+    unpack, step_bytes = FLOATS[format.name], format.block.itemsize // (BLOCK // 2)
 
     @inline
     def multiply(
@@ -103,47 +56,63 @@ def float_block(format: Format) -> tuple[Callable[..., Vector], Callable[..., No
 
 
 def quantized_block(format: Format) -> tuple[Callable[..., Vector], Callable[..., None]]:
-    """The same for codes. The activations are int8 too, so a block's dot product is exact in integers:
+    """The same for codes. The activations are int8 too, so a run's dot product is exact in integers:
 
-    sum(weight * x) = weight scale * x scale * (sum(code * x code) - zero_point * sum(x code))
+    sum(weight * x) = scale * x scale * (sum(code * x code) - zero_point * sum(x code)) + minimum * sum(x)
+
+    A format has a zero point or minimums, and the activations bring along the term for the one it has.
     """
-    unpack, zero_point, scales_at = UNPACK[format.name], format.zero_point, BLOCK * BLOCK * format.bits // 8
-    step_bytes = scales_at // 4
+    codes, scale, minimum = unpacker(format)
+    zero_point, columns, run_length = format.zero_point, format.columns, format.run
+    x_words, runs, words_per_run = activation_words(format.run), BLOCK // format.run, format.run // 4
     # Where the CPU cannot multiply whole unsigned bytes, flipping the top bit takes off the zero point.
-    signed = format.bits == 8 and not DOT_TAKES_FULL_BYTES
-    dot, flip, zero_point_mask = (dot_signed, 0x80808080, 0) if signed else (dot_unsigned, 0, -1)
+    signed = format is Q8_0 and not DOT_TAKES_FULL_BYTES
+    dot, flip = (dot_signed, 0x80808080) if signed else (dot_unsigned, 0)
+    zero_term_mask = -1 if zero_point and not signed else 0
+    # The fetching keeps pace with the columns. A wide block is read out of order, so it must arrive whole.
+    part_bytes = format.block.itemsize * BLOCK // columns
+    step_bytes, lead = part_bytes // 8 // 64 * 64, format.block.itemsize - part_bytes
 
     @inline
     def multiply(
         total: Vector, block: Bytes, first_row: int, lanes: int, x: Floats, tokens: int, stride: int
     ) -> Vector:
-        x_codes, x_scales = as_words(x), load(x + ACTIVATION_SCALE, 1, tokens, stride)
-        zero_terms = load(x_codes + ACTIVATION_ZERO_TERM, 1, tokens, stride) & zero_point_mask
-        sums = float_bits(zeros(tokens, lanes)) + zero_terms  # (tokens, lanes), int32
-        for i in range(4):
-            fetch_ahead(block + i * step_bytes, step_bytes, tokens == 1)
-            low, high = unpack(block, i, first_row, lanes)  # (1, lanes)
-            sums = dot(low ^ flip, load(x_codes + i, 1, tokens, stride), sums)  # times (tokens, 1)
-            sums = dot(high ^ flip, load(x_codes + 4 + i, 1, tokens, stride), sums)
-        fetch_ahead(block + scales_at, 2 * BLOCK, tokens == 1)
-        scales = load(as_halves(block + scales_at) + first_row, lanes)
-        return fma(to_float(sums), scales * x_scales, total)
+        for part in range(columns // BLOCK):  # 32 columns
+            fetching, x_scales = (
+                block + lead + part * part_bytes,
+                load(x + ACTIVATION_SCALE, 1, tokens, stride),
+            )
+            for run in range(runs):
+                zero_terms = load(as_words(x) + ACTIVATION_TERMS + run, 1, tokens, stride) & zero_term_mask
+                sums = float_bits(zeros(tokens, lanes)) + zero_terms  # (tokens, lanes), int32
+                for i in range(run * words_per_run, (run + 1) * words_per_run):
+                    fetch_ahead(fetching + i * step_bytes, step_bytes, tokens == 1)
+                    four = codes(block, part * 8 + i, first_row, lanes) ^ flip  # (1, lanes)
+                    sums = dot(four, load(as_words(x) + i, 1, tokens, stride), sums)  # times (tokens, 1)
+                total = fma(
+                    to_float(sums), scale(block, part * runs + run, first_row, lanes) * x_scales, total
+                )
+            if not zero_point:
+                x_sums = load(x + ACTIVATION_TERMS, 1, tokens, stride)
+                total = fma(minimum(block, part, first_row, lanes), x_sums, total)
+            fetch_ahead(fetching + 8 * step_bytes, part_bytes - 8 * step_bytes, tokens == 1)
+            x += x_words
+        return total
 
     @inline
     def decode(out: Floats, block: Bytes, which_row: int) -> None:
-        scale = load(as_halves(block + scales_at) + which_row, 1)
-        for column in range(BLOCK // 2):
-            low, high = unpack(block, column // 4, which_row, 1)
-            shift = column % 4 * 8
-            store(out + column, (to_float((low >> shift) & 255) - zero_point) * scale)
-            store(out + 16 + column, (to_float((high >> shift) & 255) - zero_point) * scale)
+        for column in range(columns):
+            code, run = codes(block, column // 4, which_row, 1) >> column % 4 * 8 & 255, column // run_length
+            weight = (to_float(code) - zero_point) * scale(block, run, which_row, 1)
+            store(out + column, weight if zero_point else weight + minimum(block, run, which_row, 1))
 
     return multiply, decode
 
 
 def matmul_kernels(format: Format) -> list[Callable[..., Any]]:
     multiply, decode = quantized_block(format) if format.quantized else float_block(format)
-    x_block, many = (ACTIVATION_WORDS, INTEGER_TILE_ROWS) if format.quantized else (BLOCK, FLOAT_TILE_ROWS)
+    many, columns = INTEGER_TILE_ROWS if format.quantized else FLOAT_TILE_ROWS, format.columns
+    x_block = columns // BLOCK * activation_words(format.run) if format.quantized else columns
     block_bytes = format.block.itemsize
 
     @inline
@@ -163,7 +132,7 @@ def matmul_kernels(format: Format) -> list[Callable[..., Any]]:
             store(row(out, token) + column, total, out.stride)
 
     def matmul(job: Job, out: Rows, x: Rows, weight: Tiles, addend: Rows) -> None:
-        """out = x @ weight.T + addend, for the tile `job.part`. The addend may be empty."""
+        """out = x @ weight.T + addend, for the tile `job.part`. The addend may be empty, or one row."""
         token = job.first
         while token + many <= job.last:
             product(out, x, weight, addend, job.part, token, many, TILE_LANES)
@@ -180,6 +149,6 @@ def matmul_kernels(format: Format) -> list[Callable[..., Any]]:
             tile, which_row = divmod(step.tokens[token], BLOCK)
             for index in range(table.blocks):
                 block = table.data + (tile * table.blocks + index) * block_bytes
-                decode(row(out, token) + index * BLOCK, block, which_row)
+                decode(row(out, token) + index * columns, block, which_row)
 
     return [matmul, embed]

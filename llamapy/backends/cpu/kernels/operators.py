@@ -7,7 +7,7 @@ from numba import float32
 from ....quant import BLOCK
 from ..abi import Floats, Job, Rows, Step
 from .language import row
-from .simd import exp, fma, load, sqrt, store, sum_lanes, zeros
+from .simd import exp, fma, load, scalar, sqrt, store, sum_lanes, zeros
 
 
 def rmsnorm(job: Job, out: Rows, x: Rows, weight: Floats, epsilon: float) -> None:
@@ -21,6 +21,23 @@ def rmsnorm(job: Job, out: Rows, x: Rows, weight: Floats, epsilon: float) -> Non
             store(row(out, token) + i, load(row(x, token) + i, BLOCK) * scale * load(weight + i, BLOCK))
 
 
+def rmsnorm_heads(job: Job, out: Rows, x: Rows, weight: Floats, epsilon: float, head_size: int) -> None:
+    whole = head_size // BLOCK * BLOCK  # past a head's end lies the next head, where `rmsnorm` has zeros
+    for token in range(job.first, job.last):
+        store(row(out, token) + (out.stride - BLOCK), zeros(1, BLOCK))  # the padding
+        for head in range(x.width // head_size):
+            source, normed = row(x, token) + head * head_size, row(out, token) + head * head_size
+            squares = zeros(1, BLOCK)
+            for i in range(0, whole, BLOCK):
+                squares = fma(load(source + i, BLOCK), load(source + i, BLOCK), squares)
+            total = sum_lanes(squares)
+            for i in range(whole, head_size):
+                total = total + source[i] * source[i]
+            scale = scalar(1.0 / sqrt(total / head_size + epsilon))
+            for i in range(head_size):
+                normed[i] = source[i] * scale * weight[i]
+
+
 def add(job: Job, out: Rows, a: Rows, b: Rows) -> None:
     for i in range(job.first * out.stride, job.last * out.stride, BLOCK):
         store(out.data + i, load(a.data + i, BLOCK) + load(b.data + i, BLOCK))
@@ -32,13 +49,13 @@ def swiglu(job: Job, out: Rows, gate: Rows, up: Rows) -> None:
         store(out.data + i, g / (1.0 + exp(0.0 - g)) * load(up.data + i, BLOCK))
 
 
-def rotations(job: Job, out: Rows, frequencies: Floats, step: Step) -> None:
+def rotations(job: Job, out: Rows, frequencies: Floats, magnitude: float, step: Step) -> None:
     for token in range(job.first, job.last):
         turns = row(out, token)
         store(turns + (out.stride - BLOCK), zeros(1, BLOCK))  # the padding
         for pair in range(out.width // 2):
             angle = float32(step.positions[token]) * frequencies[pair]
-            turns[2 * pair], turns[2 * pair + 1] = math.cos(angle), math.sin(angle)
+            turns[2 * pair], turns[2 * pair + 1] = magnitude * math.cos(angle), magnitude * math.sin(angle)
 
 
 def rope(job: Job, out: Rows, x: Rows, rotations: Rows) -> None:

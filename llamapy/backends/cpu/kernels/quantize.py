@@ -1,12 +1,10 @@
 """Rounding floats to codes, 32 at a time: activations at every step, and weights once."""
 
-import math
-
 from numba import float32, int32
 
 from ....quant import BLOCK
-from ..abi import ACTIVATION_SCALE, ACTIVATION_WORDS, ACTIVATION_ZERO_TERM, Bytes, Floats, Job, Rows
-from .language import as_bytes, as_words, inline, row
+from ..abi import ACTIVATION_SCALE, ACTIVATION_TERMS, Bytes, Floats, Job, Rows, activation_words
+from .language import as_bytes, as_halves, as_words, inline, row
 from .simd import (
     ROUNDER,
     Vector,
@@ -16,10 +14,17 @@ from .simd import (
     load,
     max_lanes,
     maximum,
+    minimum,
     scalar,
     store,
     sum_lanes,
+    to_integer,
+    where_less,
 )
+
+LARGEST_HALF = 65504.0
+
+_activation_words = inline(activation_words)
 
 
 @inline
@@ -28,46 +33,59 @@ def largest_magnitude(values: Vector) -> Vector:
     return from_bits(max_lanes(float_bits(values) & 0x7FFFFFFF))
 
 
-def quantize_activations(job: Job, out: Rows, x: Rows, zero_point: int) -> None:
-    """Each block becomes 32 int8 codes, their scale, and what the weights' zero point adds to a product."""
+def quantize_activations(job: Job, out: Rows, x: Rows, zero_point: int, run: int) -> None:
+    """Each 32 become int8 codes, their scale, and for each run what the weights' zero point adds to a
+    product. Weights without a zero point need the activations' sum instead."""
+    words = _activation_words(run)
     for token in range(job.first, job.last):
         for index in range(x.stride // BLOCK):
-            values, block = (
-                load(row(x, token) + index * BLOCK, BLOCK),
-                row(out, token) + index * ACTIVATION_WORDS,
-            )
+            source, block = row(x, token) + index * BLOCK, row(out, token) + index * words
+            values, terms = load(source, BLOCK), as_words(block) + ACTIVATION_TERMS
             largest = maximum(largest_magnitude(values), 1e-30)
-            rounded = fma(values, 127.0 / largest, ROUNDER)
+            rounded, scale = fma(values, 127.0 / largest, ROUNDER), largest * (1 / 127)
             store(as_bytes(block), float_bits(rounded))
-            store(block + ACTIVATION_SCALE, largest * (1 / 127))
-            as_words(block)[ACTIVATION_ZERO_TERM] = int32(scalar(sum_lanes(rounded - ROUNDER))) * -zero_point
+            store(block + ACTIVATION_SCALE, scale)
+            total = sum_lanes(rounded - ROUNDER)
+            terms[0] = int32(scalar(total)) * -zero_point
+            if zero_point == 0:
+                store(block + ACTIVATION_TERMS, total * scale)
+            elif run < BLOCK:
+                second_half = fma(load(source + 16, 16), 127.0 / largest, ROUNDER) - ROUNDER
+                terms[1] = int32(scalar(sum_lanes(second_half))) * -zero_point
+                terms[0] -= terms[1]
 
 
-# The weights must be finite. Both formats round as GGUF's of the same names do.
+# These write GGUF's blocks, and round as it does. They tell whether the format could hold the weights.
 
 
-def quantize_q8_0(codes: Bytes, scales: Floats, weights: Floats, blocks: int) -> None:
-    for index in range(blocks):
-        block = weights + index * BLOCK
-        scales[index] = scalar(largest_magnitude(load(block, BLOCK))) / float32(127)
-        inverse = _inverse(scales[index])
-        for i in range(BLOCK):
-            steps = block[i] * inverse
-            codes[index * BLOCK + i] = int32(steps + math.copysign(float32(0.49999997), steps)) + 128
+def quantize_q8_0(out: Bytes, weights: Floats, count: int) -> bool:
+    for start in range(0, count, BLOCK):
+        values = load(weights + start, BLOCK)
+        scale = largest_magnitude(values) / 127.0
+        if not scalar(scale) <= LARGEST_HALF:
+            return False
+        steps = values * _inverse(scalar(scale))
+        store(as_halves(out), scale)
+        store(out + 2, to_integer(steps + where_less(steps, 0.0, -0.49999997, 0.49999997)))
+        out += 2 + BLOCK
+    return True
 
 
-def quantize_q4_0(codes: Bytes, scales: Floats, weights: Floats, blocks: int) -> None:
-    for index in range(blocks):
-        block = weights + index * BLOCK
-        largest, extreme = scalar(largest_magnitude(load(block, BLOCK))), 0
-        while abs(block[extreme]) < largest:
+def quantize_q4_0(out: Bytes, weights: Floats, count: int) -> bool:
+    for start in range(0, count, BLOCK):
+        largest, extreme = scalar(largest_magnitude(load(weights + start, BLOCK))), start
+        if not largest <= 8 * LARGEST_HALF:
+            return False
+        while abs(weights[extreme]) < largest:
             extreme += 1
-        scales[index] = block[extreme] / float32(
-            -8
-        )  # codes reach from -8 to 7: the extreme gets the long side
-        inverse = _inverse(scales[index])
-        for i in range(BLOCK):
-            codes[index * BLOCK + i] = min(int32(block[i] * inverse + float32(8.5)), int32(15))
+        scale = load(weights + extreme, 1) / -8.0  # codes reach from -8 to 7: the extreme gets the long side
+        inverse = _inverse(scalar(scale))
+        low = minimum(to_integer(load(weights + start, 16) * inverse + 8.5), 15)
+        high = minimum(to_integer(load(weights + start + 16, 16) * inverse + 8.5), 15)
+        store(as_halves(out), scale)
+        store(out + 2, low | high << 4)
+        out += 2 + BLOCK // 2
+    return True
 
 
 @inline

@@ -248,6 +248,7 @@ for _operator, _instruction in {
     operator.mul: ir.IRBuilder.fmul,
     operator.truediv: ir.IRBuilder.fdiv,
     operator.and_: ir.IRBuilder.and_,
+    operator.or_: ir.IRBuilder.or_,
     operator.xor: ir.IRBuilder.xor,
     operator.lshift: ir.IRBuilder.shl,
     operator.rshift: ir.IRBuilder.lshr,
@@ -259,6 +260,7 @@ maximum = _elementwise(_maximum)
 minimum = _elementwise(lambda b, x, y: b.select(_less(b, y, x), y, x))
 where_less = _elementwise(lambda b, x, y, then, otherwise: b.select(_less(b, x, y), then, otherwise))
 to_float = primitive(_broadcasting(lambda b, x: b.sitofp(x, _FLOATS), types.float32))
+to_integer = primitive(_broadcasting(lambda b, x: b.fptosi(x, _INTS), types.int32))  # towards zero
 float_bits = primitive(_broadcasting(lambda b, x: b.bitcast(x, _INTS), types.int32))
 from_bits = primitive(_broadcasting(lambda b, x: b.bitcast(x, _FLOATS), types.float32))
 sqrt = _elementwise(lambda b, x: call_llvm(b, f"llvm.sqrt.v{_WIDTH}f32", _FLOATS, x))

@@ -1,0 +1,139 @@
+"""Reading a model from a GGUF file, or from the shards of one."""
+
+import json
+import math
+import re
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ...errors import Error
+from ...quant import BF16, F16, F32, FORMATS, Format
+from ..checkpoint import Checkpoint, StoredTensor, tied_if_equal
+from ..diagnose import about, read_head
+from ..naming import GGUF
+from ..tokenizer_files import fitting_tokenizer
+from . import header, settings, vocabulary
+
+SHARD = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
+TEMPLATE, METADATA = "tokenizer.chat_template", "llamapy.metadata"
+# The types that have kernels, so that reading them does not import the `gguf` package.
+_TYPES = {0: F32, 1: F16, 30: BF16} | {
+    number: FORMATS[name]
+    for number, name in {
+        2: "q4_0",
+        3: "q4_1",
+        6: "q5_0",
+        7: "q5_1",
+        8: "q8_0",
+        12: "q4_k",
+        13: "q5_k",
+        14: "q6_k",
+    }.items()
+}
+
+
+def read(path: Path, tokenizer_path: Path | None) -> Checkpoint:
+    headers = read_shards(path)
+    keys = next(iter(headers.values())).keys
+    architecture, role = str(keys.get("general.architecture")), keys.get("general.type", "model")
+    if role == "adapter":
+        raise Error("this GGUF file is an adapter; merge it into its base model first")
+    if role != "model" or architecture == "clip":
+        kind = architecture if role == "model" else role
+        raise Error(f"this GGUF file is no language model: it is of the kind {kind!r:.40}")
+    if not any(found.tensors for found in headers.values()):
+        raise Error("this GGUF file has no tensors, only a vocabulary; it can serve as a tokenizer, after -z")
+    if architecture not in GGUF:
+        raise Error(f"the architecture {architecture!r:.40} is not supported, only {', '.join(GGUF)}")
+
+    stored: dict[str, StoredTensor] = {}
+    for file, found in headers.items():
+        with about(file):
+            _add_tensors(stored, file, found.tensors)
+    config = settings.read_config(architecture, keys, stored)
+    tensors = GGUF[architecture].to_ours(config, stored)
+    config = tied_if_equal(config, tensors)
+
+    if tokenizer_path:
+        tokenizer = fitting_tokenizer([tokenizer_path], config.vocab_size)
+        vocabulary.set_special_tokens(tokenizer, keys)
+    else:
+        tokenizer = vocabulary.read_tokenizer(keys)
+    stop_ids = vocabulary.read_stop_ids(tokenizer, keys)
+    return Checkpoint("GGUF", list(headers), config, tensors, tokenizer, stop_ids, _metadata(keys))
+
+
+def only_model(names: list[str]) -> str | None:
+    """The GGUF model among some files' names, if there is one. Of shards, the first."""
+    models = sorted({SHARD.sub(r"-00001-of-\2.gguf", name) for name in names if name.endswith(".gguf")})
+    if len(models) > 1:
+        raise Error(f"there are several GGUF files here; add the name of one: {', '.join(models)}")
+    return models[0] if models else None
+
+
+def read_shards(path: Path) -> dict[Path, header.Header]:
+    """The headers of all the files that this one belongs with, in order."""
+    given = header.read(path)
+    count, name = given.keys.get("split.count", 1), SHARD.search(path.name)
+    if count in (0, 1):
+        return {path: given}
+    if not name or int(name[2]) != count:
+        raise Error(f"this is one of {count!r:.20} shards, whose names must end like -00001-of-0000N.gguf")
+    files = [path.with_name(SHARD.sub(rf"-{n + 1:05}-of-\2.gguf", path.name)) for n in range(int(name[2]))]
+    if missing := [file.name for file in files if not file.exists()]:
+        raise Error(f"{', '.join(missing[:10])} not found; download the whole model")
+    headers = {}
+    for file in files:
+        with about(file):
+            read_head(file)
+            headers[file] = given if file == path else header.read(file)
+    return headers
+
+
+def _add_tensors(stored: dict[str, StoredTensor], file: Path, entries: list[header.TensorEntry]) -> None:
+    end = 0
+    for name, shape, number, offset in sorted(entries, key=lambda entry: entry.offset):
+        try:
+            format = _TYPES.get(number) or _rare_format(number)
+        except Error as error:
+            raise Error(f"the tensor {name!r} is {error}") from None
+        if name in stored or offset < end or not shape or (format.quantized and shape[-1] % format.columns):
+            raise Error(f"the header is damaged at the tensor {name!r}")
+        stored[name] = StoredTensor.in_file(file, offset, shape, format)
+        end = offset + math.prod(shape[:-1]) * format.row_bytes(shape[-1])
+    if (size := file.stat().st_size) < end:
+        raise Error(f"the file is truncated: it has {size:,} of {end:,} bytes; download it again")
+
+
+@cache
+def _rare_format(number: int) -> Format:
+    """One that has no kernel, but that the `gguf` package can decode."""
+    import gguf
+
+    decodable = {}
+    for kind, (columns, size) in gguf.GGML_QUANT_SIZES.items():
+        with suppress(NotImplementedError):
+            gguf.dequantize(np.zeros((1, size), np.uint8), kind)
+            decodable[kind] = Format(kind.name.lower(), (("codes", np.uint8, size),), columns)
+    if number not in decodable:
+        name = next((kind.name for kind in gguf.GGMLQuantizationType if kind == number), f"of type {number}")
+        raise Error(f"{name}; {', '.join(kind.name for kind in decodable)} are supported")
+    return decodable[gguf.GGMLQuantizationType(number)]
+
+
+def _metadata(keys: dict[str, Any]) -> dict[str, Any]:
+    metadata: dict[str, Any] = {"origin": "gguf"}
+    with suppress(KeyError, TypeError, ValueError, RecursionError):  # the key is ours, and optional
+        metadata |= json.loads(keys[METADATA])
+    named = [
+        {"name": key.removeprefix(TEMPLATE).lstrip(".") or "default", "template": template}
+        for key, template in keys.items()
+        if key.startswith(TEMPLATE) and isinstance(template, str)
+    ]
+    if named:
+        metadata["chat_template"] = named if len(named) > 1 else named[0]["template"]
+    return metadata

@@ -1,0 +1,96 @@
+"""Between a tokenizer and GGUF's `tokenizer.ggml.` keys."""
+
+import math
+from typing import Any
+
+from ...errors import Error
+from ...progress import notice
+from ...tokenizer import HuggingFaceTokenizer, Tokenizer, TokenType, TypedBPE, Vocabulary
+from ...tokenizer.tokenizer_json import SPLITS
+from ..checkpoint import valid_id, valid_ids
+
+PREFIX = "tokenizer.ggml."
+_STOP_IDS = "llamapy.stop_ids"  # GGUF's own keys have room for three
+_REMEDY = "name the model's own tokenizer file with -z"
+
+
+def read_tokenizer(keys: dict[str, Any]) -> Tokenizer:
+    vocabulary = _vocabulary({key.removeprefix(PREFIX): value for key, value in keys.items()})
+    tokenizer: Tokenizer
+    if vocabulary.split:
+        tokenizer = HuggingFaceTokenizer.of(vocabulary)
+        tokenizer.adds_bos = SPLITS[vocabulary.split].adds_bos
+    else:
+        tokenizer = TypedBPE.of(vocabulary)
+        tokenizer.bos_id, tokenizer.eos_id = valid_id(1, tokenizer), valid_id(2, tokenizer)
+    set_special_tokens(tokenizer, keys)
+    return tokenizer
+
+
+def _vocabulary(keys: dict[str, Any]) -> Vocabulary:
+    def array(name: str, element: type, length: int | None = None) -> list[Any]:
+        items = keys.get(name)
+        if not (
+            isinstance(items, list) and items and type(items[0]) is element and length in (None, len(items))
+        ):
+            raise Error(f"the tokenizer's {PREFIX}{name} is missing or damaged; {_REMEDY}")
+        return items
+
+    if keys.get("model") not in ("llama", "gpt2"):
+        raise Error(f"the tokenizer kind {keys.get('model')!r:.40} is not supported; {_REMEDY}")
+    spellings = array("tokens", str)
+    count = len(spellings)
+    types = array("token_type", int, count) if "token_type" in keys else [int(TokenType.NORMAL)] * count
+    used = count
+    while used > 1 and types[used - 1] == TokenType.UNUSED:  # these only fill the embedding's spare rows
+        used -= 1
+    vocabulary = Vocabulary(spellings[:used], types[:used])
+
+    if keys["model"] == "gpt2":
+        vocabulary.merges, vocabulary.split = array("merges", str), str(keys.get("pre"))
+        if vocabulary.split not in SPLITS:
+            raise Error(f"{PREFIX}pre is {keys.get('pre')!r:.40}, no known way to split words; {_REMEDY}")
+        return vocabulary
+    vocabulary.scores = scores = array("scores", float, count)[:used]
+    vocabulary.adds_space = bool(keys.get("add_space_prefix", True))
+    merged = [scores[token] for piece, token in vocabulary.ids(TokenType.NORMAL).items() if len(piece) > 1]
+    if any(map(math.isnan, scores)) or len(set(merged)) == 1 < len(merged):
+        raise Error(f"the tokenizer's scores are all equal or damaged, so its merge order is lost; {_REMEDY}")
+    return vocabulary
+
+
+def set_special_tokens(tokenizer: Tokenizer, keys: dict[str, Any]) -> None:
+    tokenizer.bos_id = valid_id(keys.get(PREFIX + "bos_token_id", tokenizer.bos_id), tokenizer)
+    tokenizer.eos_id = valid_id(keys.get(PREFIX + "eos_token_id", tokenizer.eos_id), tokenizer)
+    tokenizer.adds_bos = bool(keys.get(PREFIX + "add_bos_token", tokenizer.adds_bos))
+    if keys.get(PREFIX + "add_eos_token"):
+        notice("add_eos_token is not applied: a prompt is there to be continued")
+
+
+def read_stop_ids(tokenizer: Tokenizer, keys: dict[str, Any]) -> list[int]:
+    if isinstance(keys.get(_STOP_IDS), list):
+        return valid_ids(keys[_STOP_IDS], tokenizer)
+    ends = [keys.get(f"{PREFIX}{name}_token_id") for name in ("eot", "eom")]
+    return valid_ids([tokenizer.eos_id, *ends, *tokenizer.end_ids()], tokenizer)
+
+
+def tokenizer_keys(tokenizer: Tokenizer, stop_ids: list[int], vocab_size: int) -> dict[str, Any]:
+    """Raises `Error` with what the file would lose. Keys without a value are not written."""
+    vocabulary, spare = tokenizer.vocabulary(), range(tokenizer.vocab_size, vocab_size)
+    ends = [token for token in stop_ids if token != tokenizer.eos_id] + [None, None]
+    keys = {
+        "model": "gpt2" if vocabulary.split else "llama",
+        "pre": vocabulary.split or "default",
+        "tokens": vocabulary.spellings + [f"[PAD{token}]" for token in spare],
+        "token_type": vocabulary.types + [int(TokenType.UNUSED)] * len(spare),
+        "scores": vocabulary.scores and vocabulary.scores + [-1e9] * len(spare),
+        "merges": vocabulary.merges,
+        "unknown_token_id": next(iter(vocabulary.ids(TokenType.UNKNOWN).values()), None),
+        "bos_token_id": tokenizer.bos_id,
+        "eos_token_id": tokenizer.eos_id,
+        "eot_token_id": ends[0],
+        "eom_token_id": ends[1],
+        "add_bos_token": tokenizer.adds_bos and tokenizer.bos_id is not None,
+        "add_space_prefix": vocabulary.adds_space,
+    }
+    return {PREFIX + key: value for key, value in keys.items()} | {_STOP_IDS: stop_ids}

@@ -1,0 +1,76 @@
+"""Writing a model as one GGUF file."""
+
+import json
+from collections import Counter
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import gguf
+import numpy as np
+
+from ...errors import Error
+from ...files import Part
+from ...quant import F32
+from ..checkpoint import Checkpoint, StoredTensor
+from ..naming import GGUF
+from . import settings, vocabulary
+from .reader import METADATA, TEMPLATE
+
+ALIGNMENT = 32
+
+
+def write(source: Checkpoint) -> list[Part]:
+    config, metadata = source.config, dict(source.metadata)
+    try:
+        architecture, keys, table = settings.config_keys(config)
+        keys |= vocabulary.tokenizer_keys(source.tokenizer, source.stop_ids, config.vocab_size)
+    except Error as error:
+        raise Error(f"GGUF cannot hold {error}. Use --format bin") from None
+    keys |= _template_keys(metadata.pop("chat_template", None)) | {METADATA: json.dumps(metadata)}
+
+    tensors = GGUF[architecture].from_ours(config, source.tensors)
+    if table is not None:
+        rows = table[:, None].view(np.uint8)
+        tensors[settings.ROPE_TABLE] = StoredTensor(table.shape, F32, lambda start, stop: rows[start:stop])
+    usual = Counter(t.format.name.upper() for t in tensors.values() if len(t.shape) == 2).most_common(1)[0][0]
+    labels = [kind for kind in gguf.LlamaFileType if kind.name.partition("_")[2] in (usual, f"{usual}_M")]
+    keys |= {"general.file_type": int(labels[0]) if labels else None, "general.quantization_version": 2}
+
+    parts = [Part.of(_header(architecture, keys, tensors))]
+    for tensor in tensors.values():
+        parts += [*tensor.parts(), Part.of(bytes(-tensor.shape[0] * tensor.row_bytes % ALIGNMENT))]
+    return parts
+
+
+def _template_keys(template: Any) -> dict[str, Any]:
+    """Hugging Face has one template, or a list of named ones."""
+    if not isinstance(template, list):
+        return {TEMPLATE: template if isinstance(template, str) else None}
+    named = {
+        str(entry.get("name")): str(entry.get("template")) for entry in template if isinstance(entry, dict)
+    }
+    keys: dict[str, Any] = {TEMPLATE: named.pop("default", None), f"{TEMPLATE}s": list(named)}
+    return keys | {f"{TEMPLATE}.{name}": text for name, text in named.items()}
+
+
+def _header(architecture: str, keys: dict[str, Any], tensors: dict[str, StoredTensor]) -> bytes:
+    writer = gguf.GGUFWriter(None, architecture)
+    for key, value in keys.items():
+        if value is not None and value != []:
+            kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+            writer.add_key_value(key, value, kind)
+    for name, tensor in tensors.items():
+        size, format = (
+            tensor.shape[0] * tensor.row_bytes,
+            gguf.GGMLQuantizationType[tensor.format.name.upper()],
+        )
+        writer.add_tensor_info(name, tensor.shape, np.dtype(np.float32), size, raw_dtype=format)
+    with TemporaryDirectory() as folder:  # the package writes only to a file of its own
+        path = Path(folder, "header")
+        writer.write_header_to_file(path)
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        writer.close()
+        content = path.read_bytes()
+    return content + bytes(-len(content) % ALIGNMENT)

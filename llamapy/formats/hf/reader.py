@@ -1,0 +1,121 @@
+"""Reading a model from a Hugging Face folder."""
+
+import os
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes  # noqa: F401  (gives NumPy the bfloat16 that safetensors asks for)
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from ...errors import Error
+from ...quant import BF16, F16, F32
+from .. import pickles
+from ..checkpoint import Checkpoint, StoredTensor, tied_if_equal, valid_ids
+from ..diagnose import about, read_head, read_json, read_text
+from ..naming import HUGGING_FACE
+from .settings import read_config
+from .tokenizer import read_tokenizer
+
+WEIGHT_FILES = (
+    "model.safetensors",
+    "pytorch_model.bin",
+)  # in order of preference; each whole, or with an index
+ORIGIN = "llamapy_origin"  # in config.json
+_FORMATS = {"F32": F32, "F16": F16, "BF16": BF16}
+
+
+def read(folder: Path, tokenizer_path: Path | None, member: Path | None = None) -> Checkpoint:
+    """`member` is a weight file that the user named, and so chooses between two copies."""
+    settings = read_json(folder / "config.json")
+    if not settings:
+        adapter = (folder / "adapter_config.json").exists()
+        raise Error(
+            "this is an adapter; merge it into its base model first" if adapter else "no config.json here"
+        )
+    with about(folder / "config.json"):
+        config = read_config(settings)
+
+    files = _weight_files(folder, member)
+    stored: dict[str, StoredTensor] = {}
+    for file in files:
+        with about(file):
+            found = (
+                _read_safetensors(file)
+                if file.suffix == ".safetensors"
+                else pickles.stored_tensors(pickles.load(file))
+            )
+            if twice := found.keys() & stored.keys():
+                raise Error(f"the tensor {min(twice)!r} is in another shard too")
+            stored |= found
+    embedding, classifier = map(HUGGING_FACE.key, ("token_embedding", "classifier"))
+    if config.tied_classifier and embedding not in stored and classifier in stored:  # either name may be kept
+        stored[embedding] = stored.pop(classifier)
+    stored_apart = config.tied_classifier and classifier in stored  # said to be tied, which the values decide
+    config = replace(config, tied_classifier=config.tied_classifier and not stored_apart)
+    tensors = HUGGING_FACE.to_ours(config, stored)
+    config = tied_if_equal(config, tensors) if stored_apart else config
+
+    tokenizer = read_tokenizer(folder, tokenizer_path, config.vocab_size)
+    generation = read_json(folder / "generation_config.json")
+    ends = [
+        tokenizer.eos_id,
+        *_as_list(settings.get("eos_token_id")),
+        *_as_list(generation.get("eos_token_id")),
+    ]
+    template = read_text(folder / "chat_template.jinja") or read_json(folder / "tokenizer_config.json").get(
+        "chat_template"
+    )
+    metadata = {
+        "origin": settings.get(ORIGIN, "huggingface"),
+        "chat_template": template,
+        "generation_config": generation,
+    }
+    return Checkpoint(
+        "Hugging Face folder", files, config, tensors, tokenizer, valid_ids(ends, tokenizer), metadata
+    )
+
+
+def _weight_files(folder: Path, member: Path | None) -> list[Path]:
+    for name in WEIGHT_FILES:
+        files = [folder / name]
+        if not os.path.lexists(files[0]):
+            shards = read_json(folder / f"{name}.index.json").get("weight_map")
+            names = (
+                {Path(str(shard)).name for shard in shards.values()} if isinstance(shards, dict) else set()
+            )
+            files = [folder / shard for shard in sorted(names)]
+        if files and member in (None, *files):
+            if missing := [file.name for file in files if not os.path.lexists(file)]:
+                raise Error(f"{', '.join(missing[:10])!r} not found; download the whole model")
+            return files
+    if member:
+        raise Error(f"these weights are neither {' nor '.join(WEIGHT_FILES)}, nor shards in the index of one")
+    raise Error(f"no {' or '.join(WEIGHT_FILES)} here, whole or in shards with an .index.json")
+
+
+def _read_safetensors(file: Path) -> dict[str, StoredTensor]:
+    read_head(file)
+    try:
+        opened = safe_open(file, "numpy")
+    except SafetensorError as error:
+        raise Error(f"the file is truncated or damaged ({error}); download it again") from None
+    tensors = {}
+    for key in opened.offset_keys():
+        stored = opened.get_slice(key)
+        if stored.get_dtype() not in _FORMATS:
+            raise Error(f"the tensor {key!r} is {stored.get_dtype()}; {', '.join(_FORMATS)} are supported")
+        shape, format = tuple(stored.get_shape()), _FORMATS[stored.get_dtype()]
+        tensors[key] = StoredTensor(shape, format, partial(_read_rows, file, key))
+    return tensors
+
+
+def _read_rows(file: Path, key: str, start: int, stop: int) -> np.ndarray:
+    with safe_open(file, "numpy") as opened:  # anew each time, so that the pages read leave our memory
+        return opened.get_slice(key)[start:stop].reshape(stop - start, -1).view(np.uint8)
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]

@@ -1,0 +1,65 @@
+"""How well a model predicts a text, measured as llama.cpp measures it, so that the figures compare."""
+
+import math
+from collections.abc import Callable, Generator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+
+import numpy as np
+
+from .errors import Error
+from .progress import Progress
+from .sampler import NOT_FINITE
+
+Scorer = Callable[[list[int], int], Generator[np.ndarray, None, None]]  # as `Engine.logit_rows`
+
+
+@dataclass(frozen=True)
+class Perplexity:
+    perplexity: float
+    uncertainty: float  # its standard error
+    chunks: int
+    tokens: int  # that were scored
+    # These three compare with a reference model.
+    reference_perplexity: float | None = None
+    kl_divergence: float | None = None  # the mean, in nats, of this model from the reference
+    same_top_token: float | None = None  # as a share of the tokens
+
+
+def measure(
+    windows: list[list[int]], model: Scorer, reference: Scorer | None, progress: Progress
+) -> Perplexity:
+    """Only the second half of each window is scored, so that every prediction has some context."""
+    losses, reference_losses, divergences, agreements = [], [], [], []
+    for done, window in enumerate(windows, 1):
+        first = len(window) // 2
+        with ExitStack() as stack:
+            rows = [stack.enter_context(closing(m(window[:-1], first))) for m in (model, reference) if m]
+            for target, *logits in zip(window[first + 1 :], *rows, strict=True):
+                ours = _log_softmax(logits[0])
+                losses.append(-float(ours[target]))
+                if reference:
+                    theirs = _log_softmax(logits[1])
+                    reference_losses.append(-float(theirs[target]))
+                    agreements.append(ours.argmax() == theirs.argmax())
+                    ours, theirs = ours[: len(theirs)], theirs[: len(ours)]  # either may have spare rows
+                    divergences.append(float((np.exp(theirs) * (theirs - ours)).sum()))
+        progress("scoring", done, len(windows))
+
+    perplexity = _exp_of_mean(losses)
+    uncertainty = perplexity * float(np.std(losses)) / math.sqrt(max(len(losses) - 1, 1))
+    if not reference:
+        return Perplexity(perplexity, uncertainty, len(windows), len(losses))
+    comparison = _exp_of_mean(reference_losses), float(np.mean(divergences)), float(np.mean(agreements))
+    return Perplexity(perplexity, uncertainty, len(windows), len(losses), *comparison)
+
+
+def _log_softmax(logits: np.ndarray) -> np.ndarray:
+    if not math.isfinite(largest := logits.max()):
+        raise Error(NOT_FINITE)
+    shifted = logits - largest
+    return shifted - np.log(np.exp(shifted).sum())
+
+
+def _exp_of_mean(losses: list[float]) -> float:
+    return math.exp(min(float(np.mean(losses)), 700))  # any more would overflow

@@ -1,0 +1,35 @@
+"""A tokenizer as plain lists, which is how it gets from one file format to another."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+
+class TokenType(IntEnum):
+    """Numbered as in sentencepiece and GGUF."""
+
+    NORMAL = 1
+    UNKNOWN = 2
+    CONTROL = 3  # has no text
+    ADDED = 4  # is found in a text before any merging
+    UNUSED = 5
+    BYTE = 6
+
+
+SPECIAL = TokenType.UNKNOWN, TokenType.CONTROL, TokenType.ADDED
+
+
+@dataclass
+class Vocabulary:
+    """Either sentencepiece's kind, with scores, or a byte-level one, with merges."""
+
+    spellings: list[str]  # a space is `▁` in the first kind, and `Ġ` in the second
+    types: list[int]
+    scores: list[float] | None = None  # the best-scoring piece is made first
+    adds_space: bool = False
+    merges: list[str] | None = None  # "left right", the earliest first
+    split: str | None = None  # which of `tokenizer_json.SPLITS` cuts a text into words before that
+
+    def ids(self, *types: int) -> dict[str, int]:
+        """The tokens of some types, by their spelling."""
+        pairs = enumerate(zip(self.spellings, self.types, strict=True))
+        return {spelling: token for token, (spelling, type) in pairs if type in types}
