@@ -1,13 +1,11 @@
 """Reading a model from a Hugging Face folder."""
 
+import math
 import os
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (gives NumPy the bfloat16 that safetensors asks for)
-import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from ...errors import Error
@@ -97,7 +95,9 @@ def _weight_files(folder: Path, member: Path | None) -> list[Path]:
 
 
 def _read_safetensors(file: Path) -> dict[str, StoredTensor]:
-    read_head(file)
+    """The library checks that the tensors follow each other without gaps, which gives their offsets. Reading
+    through it would hold up other threads, and keep the file's pages in our memory."""
+    offset = 8 + int.from_bytes(read_head(file)[:8], "little")
     try:
         opened = safe_open(file, "numpy")
     except SafetensorError as error:
@@ -108,13 +108,9 @@ def _read_safetensors(file: Path) -> dict[str, StoredTensor]:
         if stored.get_dtype() not in _FORMATS:
             raise Error(f"the tensor {key!r} is {stored.get_dtype()}; {', '.join(_FORMATS)} are supported")
         shape, format = tuple(stored.get_shape()), _FORMATS[stored.get_dtype()]
-        tensors[key] = StoredTensor(shape, format, partial(_read_rows, file, key))
+        tensors[key] = StoredTensor.in_file(file, offset, shape, format)
+        offset += format.row_bytes(math.prod(shape))
     return tensors
-
-
-def _read_rows(file: Path, key: str, start: int, stop: int) -> np.ndarray:
-    with safe_open(file, "numpy") as opened:  # anew each time, so that the pages read leave our memory
-        return opened.get_slice(key)[start:stop].reshape(stop - start, -1).view(np.uint8)
 
 
 def _as_list(value: Any) -> list[Any]:
