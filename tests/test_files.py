@@ -167,7 +167,10 @@ def test_a_bad_file_in_a_folder_is_named(folder, name):
         ({"attention_bias": True}, "attention_bias"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_type 'dynamic'"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
-        ({"intermediate_size": 100}, r"gate_proj\.weight is \(172, 72\), but the config makes it \(100, 72\)"),
+        (
+            {"intermediate_size": 100},
+            r"gate_proj\.weight is \(172, 72\), but the config makes it \(100, 72\)",
+        ),
         ({"num_hidden_layers": 10**9}, r"layers\.2\.input_layernorm\.weight is missing"),
         ({"num_hidden_layers": 1}, "has no place"),
         ({"num_key_value_heads": 4}, "evenly"),

@@ -73,4 +73,7 @@ def _with_c_signature(function: Callable[..., Any]) -> llvm.ModuleRef:
 
 
 if __name__ == "__main__":
+    if sys.argv[1].startswith("matmul"):
+        # Unpacking is cheap only if its shifts and offsets are constants, so a block's loops must unroll.
+        llvm.set_option("", "-unroll-threshold=1500")
     sys.stdout.buffer.write(build(entry_points(sys.argv[1])))

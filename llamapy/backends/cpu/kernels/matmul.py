@@ -36,7 +36,14 @@ def float_block(format: Format) -> tuple[Callable[..., Vector], Callable[..., No
 
     @inline
     def multiply(
-        total: Vector, block: Bytes, first_row: int, lanes: int, x: Floats, tokens: int, stride: int
+        total: Vector,
+        block: Bytes,
+        part: int,
+        first_row: int,
+        lanes: int,
+        x: Floats,
+        tokens: int,
+        stride: int,
     ) -> Vector:
         for i in range(BLOCK // 2):
             fetch_ahead(block + i * step_bytes, step_bytes, tokens == 1)
@@ -46,7 +53,7 @@ def float_block(format: Format) -> tuple[Callable[..., Vector], Callable[..., No
         return total
 
     @inline
-    def decode(out: Floats, block: Bytes, which_row: int) -> None:
+    def decode(out: Floats, block: Bytes, part: int, which_row: int) -> None:
         for i in range(BLOCK // 2):
             even, odd = unpack(block, i, which_row, 1)
             store(out + 2 * i, even)
@@ -63,57 +70,64 @@ def quantized_block(format: Format) -> tuple[Callable[..., Vector], Callable[...
     A format has a zero point or minimums, and the activations bring along the term for the one it has.
     """
     codes, scale, minimum = unpacker(format)
-    zero_point, columns, run_length = format.zero_point, format.columns, format.run
-    x_words, runs, words_per_run = activation_words(format.run), BLOCK // format.run, format.run // 4
+    zero_point, runs, words_per_run = format.zero_point, BLOCK // format.run, format.run // 4
     # Where the CPU cannot multiply whole unsigned bytes, flipping the top bit takes off the zero point.
     signed = format is Q8_0 and not DOT_TAKES_FULL_BYTES
     dot, flip = (dot_signed, 0x80808080) if signed else (dot_unsigned, 0)
     zero_term_mask = -1 if zero_point and not signed else 0
     # The fetching keeps pace with the columns. A wide block is read out of order, so it must arrive whole.
-    part_bytes = format.block.itemsize * BLOCK // columns
+    part_bytes = format.block.itemsize * BLOCK // format.columns
     step_bytes, lead = part_bytes // 8 // 64 * 64, format.block.itemsize - part_bytes
 
     @inline
     def multiply(
-        total: Vector, block: Bytes, first_row: int, lanes: int, x: Floats, tokens: int, stride: int
+        total: Vector,
+        block: Bytes,
+        part: int,
+        first_row: int,
+        lanes: int,
+        x: Floats,
+        tokens: int,
+        stride: int,
     ) -> Vector:
-        for part in range(columns // BLOCK):  # 32 columns
-            fetching, x_scales = (
-                block + lead + part * part_bytes,
-                load(x + ACTIVATION_SCALE, 1, tokens, stride),
-            )
-            for run in range(runs):
-                zero_terms = load(as_words(x) + ACTIVATION_TERMS + run, 1, tokens, stride) & zero_term_mask
-                sums = float_bits(zeros(tokens, lanes)) + zero_terms  # (tokens, lanes), int32
-                for i in range(run * words_per_run, (run + 1) * words_per_run):
-                    fetch_ahead(fetching + i * step_bytes, step_bytes, tokens == 1)
-                    four = codes(block, part * 8 + i, first_row, lanes) ^ flip  # (1, lanes)
-                    sums = dot(four, load(as_words(x) + i, 1, tokens, stride), sums)  # times (tokens, 1)
-                total = fma(
-                    to_float(sums), scale(block, part * runs + run, first_row, lanes) * x_scales, total
-                )
-            if not zero_point:
-                x_sums = load(x + ACTIVATION_TERMS, 1, tokens, stride)
-                total = fma(minimum(block, part, first_row, lanes), x_sums, total)
-            fetch_ahead(fetching + 8 * step_bytes, part_bytes - 8 * step_bytes, tokens == 1)
-            x += x_words
-        return total
+        fetching, x_scales = block + lead + part * part_bytes, load(x + ACTIVATION_SCALE, 1, tokens, stride)
+        for run in range(runs):
+            zero_terms = load(as_words(x) + ACTIVATION_TERMS + run, 1, tokens, stride) & zero_term_mask
+            sums = float_bits(zeros(tokens, lanes)) + zero_terms  # (tokens, lanes), int32
+            for i in range(run * words_per_run, (run + 1) * words_per_run):
+                fetch_ahead(fetching + i * step_bytes, step_bytes, tokens == 1)
+                four = codes(block, part * 8 + i, first_row, lanes) ^ flip  # (1, lanes)
+                sums = dot(four, load(as_words(x) + i, 1, tokens, stride), sums)  # times (tokens, 1)
+            scales = scale(block, part * runs + run, first_row, lanes)
+            total = fma(to_float(sums), scales * x_scales, total)
+        fetch_ahead(fetching + 8 * step_bytes, part_bytes - 8 * step_bytes, tokens == 1)
+        if zero_point:
+            return total
+        x_sums = load(x + ACTIVATION_TERMS, 1, tokens, stride)
+        return fma(minimum(block, part, first_row, lanes), x_sums, total)
 
     @inline
-    def decode(out: Floats, block: Bytes, which_row: int) -> None:
-        for column in range(columns):
-            code, run = codes(block, column // 4, which_row, 1) >> column % 4 * 8 & 255, column // run_length
-            weight = (to_float(code) - zero_point) * scale(block, run, which_row, 1)
-            store(out + column, weight if zero_point else weight + minimum(block, run, which_row, 1))
+    def decode(out: Floats, block: Bytes, part: int, which_row: int) -> None:
+        for i in range(8):
+            four, run = codes(block, part * 8 + i, which_row, 1), part * runs + i // words_per_run
+            for byte in range(4):
+                weight = (to_float(four >> 8 * byte & 255) - zero_point) * scale(block, run, which_row, 1)
+                store(
+                    out + 4 * i + byte, weight if zero_point else weight + minimum(block, run, which_row, 1)
+                )
 
     return multiply, decode
 
 
 def matmul_kernels(format: Format) -> list[Callable[..., Any]]:
     multiply, decode = quantized_block(format) if format.quantized else float_block(format)
-    many, columns = INTEGER_TILE_ROWS if format.quantized else FLOAT_TILE_ROWS, format.columns
-    x_block = columns // BLOCK * activation_words(format.run) if format.quantized else columns
-    block_bytes = format.block.itemsize
+    many = INTEGER_TILE_ROWS if format.quantized else FLOAT_TILE_ROWS
+    x_block = activation_words(format.run) if format.quantized else BLOCK
+    block_bytes, parts = format.block.itemsize, format.columns // BLOCK  # a part of a block is 32 columns
+
+    @inline
+    def block_at(weight: Tiles, tile: int, index: int) -> Bytes:
+        return weight.data + (tile * weight.blocks + index // parts) * block_bytes
 
     @inline
     def product(
@@ -122,10 +136,9 @@ def matmul_kernels(format: Format) -> list[Callable[..., Any]]:
         """One tile by `tokens` tokens. That and `lanes` are constants, so the sums fit the registers."""
         for first_row in range(0, BLOCK, lanes):
             total = zeros(tokens, lanes)
-            for index in range(weight.blocks):
-                block = weight.data + (tile * weight.blocks + index) * block_bytes
-                activations = row(x, token) + index * x_block
-                total = multiply(total, block, first_row, lanes, activations, tokens, x.stride)
+            for index in range(weight.blocks * parts):
+                block, activations = block_at(weight, tile, index), row(x, token) + index * x_block
+                total = multiply(total, block, index % parts, first_row, lanes, activations, tokens, x.stride)
             column = tile * BLOCK + first_row
             if addend.width:
                 total = total + load(row(addend, token) + column, lanes, tokens, addend.stride)
@@ -147,8 +160,9 @@ def matmul_kernels(format: Format) -> list[Callable[..., Any]]:
     def embed(job: Job, out: Rows, table: Tiles, step: Step) -> None:
         for token in range(job.first, job.last):
             tile, which_row = divmod(step.tokens[token], BLOCK)
-            for index in range(table.blocks):
-                block = table.data + (tile * table.blocks + index) * block_bytes
-                decode(row(out, token) + index * columns, block, which_row)
+            for index in range(table.blocks * parts):
+                decode(
+                    row(out, token) + index * BLOCK, block_at(table, tile, index), index % parts, which_row
+                )
 
     return [matmul, embed]

@@ -103,10 +103,9 @@ def unpacker(format: Format) -> Unpacker:
         """Word 0 is for scales and 1 for minimums. The first four runs have a byte's low six bits each.
         The others have those bytes' top two bits, above a nibble of word 2."""
         byte = words(block + factors_at, word, row, lanes) >> run % 4 * 8
-        if run < 4:
-            return to_float(byte & 63)
         nibble = words(block + factors_at, 2, row, lanes) >> run % 4 * 8 + word * 4
-        return to_float(nibble & 15 | byte >> 2 & 48)
+        late = -(run // 4)  # all ones or none: around a branch, the compiler would spill the sums
+        return to_float(byte & (63 & ~late) | nibble & (15 & late) | byte >> 2 & (48 & late))
 
     @inline
     def k_scale(block: Bytes, run: int, row: int, lanes: int) -> Vector:
