@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from itertools import product
 from numbers import Integral, Number
 from pathlib import Path
 from typing import Any, Self, overload
@@ -17,7 +18,7 @@ from .exporting import Exported, export_checkpoint
 from .formats.checkpoint import Checkpoint
 from .formats.locate import PathLike, open_checkpoint
 from .formats.targets import TARGETS
-from .perplexity import Perplexity, measure
+from .perplexity import Perplexity, cut_into_windows, measure
 from .progress import Progress, no_progress
 from .sampler import Sampler
 from .tokenizer import TextStream
@@ -190,19 +191,12 @@ class Model:
         """Score a text in separate chunks of `context` tokens, and compare with a reference model."""
         longest = min(self.context, (against or self).context)
         context = _whole_number("context", min(512, longest) if context is None else context, 3, longest)
-        tokenizer = self.tokenizer
-        tokens = tokenizer.encode(text, tokenizer.adds_bos, control_tokens=False)
-        if (
-            against
-            and against.tokenizer.encode(text, against.tokenizer.adds_bos, control_tokens=False) != tokens
-        ):
+        chunks = None if chunks is None else _whole_number("chunks", chunks, 1)
+        windows = cut_into_windows(self.tokenizer, text, context, chunks)
+        if against and cut_into_windows(against.tokenizer, text, context, chunks) != windows:
             raise Error("the two models tokenise this text differently, so their predictions do not compare")
-        if len(tokens) < context:
-            raise Error(f"the text has {len(tokens)} tokens, but a chunk needs {context}; lower --context")
-        starts = range(0, len(tokens) - context + 1, context)
-        starts = starts if chunks is None else starts[: _whole_number("chunks", chunks, 1)]
-        bos = [tokenizer.bos_id] if tokenizer.adds_bos and tokenizer.bos_id is not None else []
-        windows = [self._checked(bos + tokens[start + len(bos) : start + context]) for start in starts]
+        for model, window in product([self, against or self], windows):
+            model._checked(window)
         reference = against._open_engine().logit_rows if against else None
         return measure(windows, self._open_engine().logit_rows, reference, progress)
 

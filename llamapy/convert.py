@@ -34,19 +34,16 @@ def choose_formats(source: Checkpoint, dtype: str | None, target: str = "bin") -
         wanted = Q8_0 if dtype == Q4_0.name and name == classifier else wanted
         formats[name] = format = wanted if len(tensor.shape) == 2 else F32
         if not holds(format, tensor.columns):
-            # f32 keeps every value. f16 is for where half the size matters more than errors far below those
-            # of quantising.
+            # f16 errs far less than quantising does, but only f32 keeps every value as it is stored.
             narrow = (dtype or target == "bin") and holds(F16, tensor.columns)
             formats[name] = wider = F16 if narrow else F32
             if format.quantized and not target.startswith("llama2c"):
-                growth[format, wider] += tensor.shape[0] * (
-                    wider.row_bytes(tensor.columns) - format.row_bytes(tensor.columns)
-                )
+                extra = wider.row_bytes(tensor.columns) - format.row_bytes(tensor.columns)
+                growth[format, wider] += tensor.shape[0] * extra
     for (format, wider), size in growth.items():
         cause = "have no kernel" if target == "bin" else f"do not fit the {target} format"
-        notice(
-            f"{format.name} weights that {cause} are widened to {wider.name}: {megabytes(size)} more memory"
-        )
+        cost = f"{megabytes(size)} more {'memory' if target == 'bin' else 'on disk'}"
+        notice(f"{format.name} weights that {cause} are widened to {wider.name}: {cost}")
     return formats
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from .errors import Error
 from .progress import Progress
 from .sampler import NOT_FINITE
+from .tokenizer import Tokenizer
 
 Scorer = Callable[[list[int], int], Generator[np.ndarray, None, None]]  # as `Engine.logit_rows`
 
@@ -24,6 +25,25 @@ class Perplexity:
     reference_perplexity: float | None = None
     kl_divergence: float | None = None  # the mean, in nats, of this model from the reference
     same_top_token: float | None = None  # as a share of the tokens
+
+
+def cut_into_windows(tokenizer: Tokenizer, text: str, length: int, most: int | None) -> list[list[int]]:
+    """Each starts with BOS, in place of its first token, if the model's prompts do."""
+    if not isinstance(text, str):
+        raise Error(f"the text must be a string, not {type(text).__name__}")
+    # The first windows need only the start of the text. A thousand spare tokens keep the cut far from them.
+    needed = len(text) if most is None else most * length + 1000
+    characters, tokens = 2 * needed, list[int]()
+    while len(tokens) < needed:
+        characters *= 2
+        tokens = tokenizer.encode(text[:characters], tokenizer.adds_bos, control_tokens=False)
+        if characters >= len(text):
+            break
+    if len(tokens) < length:
+        raise Error(f"the text has {len(tokens)} tokens, but a chunk needs {length}; lower --context")
+    bos = [tokenizer.bos_id] if tokenizer.adds_bos and tokenizer.bos_id is not None else []
+    starts = range(0, len(tokens) - length + 1, length)[:most]
+    return [bos + tokens[start + len(bos) : start + length] for start in starts]
 
 
 def measure(

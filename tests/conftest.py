@@ -2,8 +2,9 @@ import os
 from pathlib import Path
 
 import pytest
-from support import SMOLLM, build_hf_model, build_llama2c_model
+from support import SMOLLM, build_hf_model, build_llama2c_model, build_llama_2
 
+import llamapy
 from llamapy.backends.cpu.target import current_target
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
@@ -55,3 +56,32 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_llama2c(tmp_path_factory):
     return build_llama2c_model(tmp_path_factory.mktemp("llama2c") / "model.bin")
+
+
+@pytest.fixture(scope="session")
+def llama_2(tmp_path_factory):
+    return build_llama_2(tmp_path_factory.mktemp("llama_2"))
+
+
+@pytest.fixture(scope="session")
+def tiny_gguf(tmp_path_factory, tiny):
+    path = tmp_path_factory.mktemp("gguf") / "model.gguf"
+    llamapy.export(tiny, path)
+    return path
+
+
+@pytest.fixture(scope="session")
+def wide_gguf(tmp_path_factory):
+    """With rows that every quantised type fits."""
+    folder = tmp_path_factory.mktemp("wide")
+    build_llama_2(
+        folder, hidden_size=256, intermediate_size=512, num_attention_heads=4, initializer_range=0.05
+    )
+    llamapy.export(folder, folder / "model.gguf")
+    return folder / "model.gguf"
+
+
+@pytest.fixture
+def notices(caplog):
+    caplog.set_level("INFO", "llamapy")
+    return caplog

@@ -1,11 +1,17 @@
 """Small random models, written by `transformers` or straight from a format's description."""
 
+import io
+import json
+import random
 import struct
 import subprocess
 import sys
+from copy import deepcopy
+from pathlib import Path
 
 import numpy as np
 
+ROOT = Path(__file__).parents[1]
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 AWKWARD = [
     "",
@@ -27,11 +33,12 @@ def llamapy_command(*arguments, **options):
     )
 
 
-def build_hf_model(folder, dtype="float32", shard_size="1GB", **settings):
+def build_hf_model(folder, dtype="float32", shard_size="1GB", family="Llama", **settings):
     import tokenizers
     import torch
     import transformers
 
+    folder.mkdir(exist_ok=True)
     tokenizer = tokenizers.ByteLevelBPETokenizer()
     tokenizer.train_from_iterator(
         ["the quick brown fox jumps over the lazy dog"] * 4,
@@ -54,12 +61,104 @@ def build_hf_model(folder, dtype="float32", shard_size="1GB", **settings):
         "eos_token_id": 1,
     }
     torch.manual_seed(0)
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**defaults | settings))
+    model = transformers.AutoModelForCausalLM.from_config(
+        getattr(transformers, f"{family}Config")(**deepcopy(defaults | settings))
+    )
     for name, weight in model.named_parameters():
         if "norm" in name:
             weight.data.uniform_(0.5, 1.5)
+        if "bias" in name:
+            weight.data.normal_()
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard_size)
     return folder
+
+
+LLAMA_3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 175}
+FAMILIES = {
+    "llama": {},
+    "llama tied": {"tie_word_embeddings": True},
+    "linear": {"rope_scaling": {"rope_type": "linear", "factor": 4.0}},
+    "llama3": {"rope_scaling": LLAMA_3 | {"original_max_position_embeddings": 128}},
+    "llama3 unusual": {
+        "rope_scaling": LLAMA_3 | {"low_freq_factor": 0.1, "original_max_position_embeddings": 128}
+    },
+    "yarn": {"rope_scaling": YARN},
+    "yarn attention_factor": {"rope_scaling": YARN | {"attention_factor": 1.3}},
+    "yarn unusual": {
+        "rope_scaling": YARN | {"beta_fast": 8.0, "truncate": False, "mscale": 2.0, "mscale_all_dim": 0.5}
+    },
+    "mistral": {"family": "Mistral", "sliding_window": 70},
+    "mistral nemo": {"family": "Mistral", "sliding_window": None, "head_dim": 32},
+    "qwen2": {"family": "Qwen2", "tie_word_embeddings": True},
+    "qwen2 yarn": {"family": "Qwen2", "rope_scaling": YARN},
+    "qwen2 window": {
+        "family": "Qwen2",
+        "use_sliding_window": True,
+        "sliding_window": 70,
+        "max_window_layers": 0,
+    },
+    "qwen3": {"family": "Qwen3", "head_dim": 40},
+}
+
+
+def prose(words, seed=0):
+    rng = random.Random(seed)
+    choices = ["the", "quick", "brown", "fox", "jumps", "over", "a", "lazy", "dog", "and", "It's", "WE'LL"]
+    choices += ["12345", "3.14", "é", "日本", *",.!()\n", "\n\n"]
+    return "".join(rng.choice(choices) + rng.choice([" ", " ", "", "  "]) for _ in range(words))
+
+
+def sentencepiece_model(**settings):
+    """300 pieces, trained as Llama 2's were."""
+    import sentencepiece
+
+    model = io.BytesIO()
+    defaults = {"model_type": "bpe", "normalization_rule_name": "identity", "remove_extra_whitespaces": False}
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(["the quick brown fox jumps over the lazy dog and the other brown dogs"] * 9),
+        model_writer=model,
+        byte_fallback=True,
+        minloglevel=2,
+        **defaults | {"vocab_size": 300} | settings,
+    )
+    return model.getvalue()
+
+
+def build_llama_2(folder, **settings):
+    """A Hugging Face model that every format can hold."""
+    plain = {"rope_theta": 10000.0, "rms_norm_eps": 1e-5, "bos_token_id": 1, "eos_token_id": 2}
+    build_hf_model(folder, **plain | settings)
+    (folder / "tokenizer.json").unlink()
+    (folder / "tokenizer.model").write_bytes(sentencepiece_model())
+    return folder
+
+
+def edit_json(path, **settings):
+    path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | settings))
+
+
+def edit_gguf(source, output, keys=(), tensors=lambda tensors: tensors, **options):
+    """Copy a file with the `gguf` package. A key set to None is left out; a tensor is (data, type)."""
+    import gguf
+
+    reader = gguf.GGUFReader(source)
+    values = {name: field.contents() for name, field in reader.fields.items() if not name.startswith("GGUF.")}
+    values |= dict(keys)
+    writer = gguf.GGUFWriter(output, values.pop("general.architecture"), **options)
+    for key, value in values.items():
+        if value is not None:
+            kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+            writer.add_key_value(key, value, kind)
+    for name, (data, kind) in tensors(
+        {t.name: (np.array(t.data), t.tensor_type) for t in reader.tensors}
+    ).items():
+        writer.add_tensor(name, data, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return output
 
 
 def reference_logits(folder, tokens):

@@ -6,14 +6,14 @@ import signal
 import subprocess
 import sys
 import venv
-from pathlib import Path
+from dataclasses import asdict
 
 import pytest
-from support import SMOLLM, build_hf_model, llamapy_command
+import torch
+from support import ROOT, SMOLLM, build_hf_model, llamapy_command, prose
 
 import llamapy
 
-ROOT = Path(__file__).parents[1]
 GREEDY = ["-t", 0, "--max-tokens", 12]
 
 
@@ -102,12 +102,51 @@ def test_export_info_and_bench(tmp_path, tiny):
     )
 
 
+def test_tokenize(tiny, tiny_gguf, tiny_llama2c, model):
+    ids = model.tokenizer.encode("the fox</s>")
+    for source in tiny, tiny / "tokenizer.json", tiny_gguf:
+        report = json.loads(llamapy_command("tokenize", source, "-i", "the fox</s>", "--json").stdout)
+        assert report == {"ids": ids, "pieces": ["the", "Ġfox", "</s>"]}
+    for source in tiny_llama2c, tiny_llama2c.with_name("tokenizer.bin"):
+        lines = (
+            llamapy_command("tokenize", source, "-f", "-", input=b"a\x1b\r\n").stdout.decode().splitlines()
+        )
+        assert [line.split() for line in lines] == [["1", "<s>"], ["262", "▁a"], ["30", "<0x1B>"]]
+    assert llamapy_command("tokenize", tiny_llama2c, "-i", "a", "--no-bos").stdout.split()[0] == b"262"
+
+
+def test_perplexity(tmp_path, tiny, model):
+    (tmp_path / "text").write_text(prose(400) + "\n", encoding="utf-8")
+    arguments = [
+        "-f",
+        tmp_path / "text",
+        "--context",
+        64,
+        "--chunks",
+        3,
+        "--quantize",
+        "q8_0",
+        "--against",
+        tiny,
+    ]
+    report = json.loads(llamapy_command("perplexity", tiny, *arguments, "--json").stdout)
+    assert report == asdict(llamapy.load(tiny, quantize="q8_0").perplexity(prose(400), 64, 3, model))
+    assert f"{report['kl_divergence']:.6f}".encode() in llamapy_command("perplexity", tiny, *arguments).stdout
+
+
+@pytest.mark.parametrize("arguments", [["chat", "m.bin"], ["m.bin", "-m", "chat"]])
+def test_chat_is_refused(arguments):
+    result = llamapy_command(*arguments)
+    (line,) = result.stderr.decode().splitlines()
+    assert (result.returncode, "llamapy run" in line) == (2, True)
+
+
 def test_a_hub_id_runs_directly(smollm):
     result = llamapy_command(SMOLLM, "-i", "The capital of France is", "-t", 0, "--stop", ".")
     assert result.stdout == b"The capital of France is Paris\n"
 
 
-def test_the_wheel_runs_elsewhere_without_torch_or_a_compiler(tmp_path, tiny, model):
+def test_the_wheel_runs_elsewhere_without_torch_or_a_compiler(tmp_path, tiny, llama_2, model):
     """With the releases that pip picks for a plain install, which the test tools may hold back here."""
     pip = [sys.executable, "-m", "pip", "--retries", "1", "--timeout", "20"]
     if subprocess.run([*pip, "index", "versions", "numba"], capture_output=True).returncode:
@@ -122,3 +161,14 @@ def test_the_wheel_runs_elsewhere_without_torch_or_a_compiler(tmp_path, tiny, mo
     command = [python.with_name("llamapy"), tiny, "-i", "a", "--no-echo", *map(str, GREEDY)]
     environment = os.environ | {"PATH": "", "LLAMAPY_CACHE": str(tmp_path)}
     assert subprocess.check_output(command, env=environment, cwd=tmp_path) == expected(model, "a")
+
+    def plain(*arguments):
+        return subprocess.run([command[0], *arguments], env=environment, cwd=tmp_path, capture_output=True)
+
+    for arguments in [llama_2, "m.gguf"], ["m.gguf", "folder", "--format", "hf", "--dtype", "bf16"]:
+        assert plain("export", *arguments).returncode == 0
+    assert (
+        plain("tokenize", "folder", "-i", "a").stdout == plain("tokenize", "m.gguf", "-i", "a").stdout != b""
+    )
+    torch.save({}, tmp_path / "ckpt.pt")
+    assert b".[export]" in plain("ckpt.pt").stderr

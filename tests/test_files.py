@@ -9,11 +9,10 @@ import struct
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
-from support import build_hf_model, build_llama2c_model, random_tokens, tokenizer_bin
+from support import build_hf_model, build_llama2c_model, edit_json, random_tokens, tokenizer_bin
 
 import llamapy
 from llamapy import Error
-from llamapy.formats.locate import is_hub_id
 
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 269060552\n"
 
@@ -28,11 +27,6 @@ def own(tmp_path_factory, tiny):
 @pytest.fixture
 def folder(tmp_path, tiny):
     return shutil.copytree(tiny, tmp_path / "copy")
-
-
-def edit_config(folder, **settings):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | settings))
 
 
 def weight_by_the_book(data, format, columns, row, column):
@@ -134,6 +128,14 @@ def test_export_harms_no_file(tmp_path, tiny, own):
         (b"PK\3\4 archive/data.pkl", "truncated"),
         (gzip.compress(b"model", mtime=0), "unpack"),
         (random.Random(0).randbytes(5000), "not a model"),
+        (b"tjgg\3\0\0\0", "from before GGUF"),
+        (bytes(257) + b"ustar\0" + bytes(300), "unpack"),
+        (b"PK\3\4 model.bin", "unpack"),
+        (b"ak42\1" + bytes(300), "magic misspelt"),
+        (b"GGUF\1\0\0\0" + bytes(300), "GGUF version 1"),
+        (b"GGUF\0\0\0\3" + bytes(300), "big-endian"),
+        (b"GGUF\3\0\0\0" + struct.pack("<QQ", 2**60, 0), "count of 1,152,"),
+        (np.uint16([1, 403, 407, 261, 378] * 99).tobytes(), "token ids"),
         (tokenizer_bin(), "a tokenizer, not a model"),
         (b"24ka\7" + bytes(300), "version 7"),
         (b"LLAMAPY\0\2" + bytes(300), "version 2.*upgrade"),
@@ -175,23 +177,37 @@ def test_a_bad_file_in_a_folder_is_named(folder, name):
         ({"num_hidden_layers": 1}, "has no place"),
         ({"num_key_value_heads": 4}, "evenly"),
         ({"vocab_size": "many"}, "vocab_size"),
+        ({"head_dim": 13}, "needs an even one"),
+        ({"model_type": "mixtral"}, "model_type 'mixtral'"),
+        ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        (
+            {"rope_scaling": {"rope_type": "yarn", "factor": 2, "llama_4_scaling_beta": 1}},
+            "llama_4_scaling_beta",
+        ),
+        ({"rope_scaling": {"rope_type": "llama3", "factor": 2}}, "low_freq_factor is missing"),
+        ({"rope_parameters": {"full_attention": {"rope_theta": 10}}}, "full_attention"),
+        ({"sliding_window": 16}, "sliding_window"),
+        ({"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 1}, "layers that differ"),
+        ({"model_type": "qwen2"}, r"q_proj\.bias is missing"),
+        ({"auto_map": {"AutoModelForCausalLM": "custom.Model"}}, "code of its own"),
     ],
 )
 def test_a_config_that_we_cannot_follow_is_refused(folder, settings, message):
-    edit_config(folder, **settings)
+    edit_json(folder / "config.json", **settings)
     with pytest.raises(Error, match=message):
         llamapy.load(folder)
 
 
 def test_the_classifier_is_tied_only_if_it_really_is(folder):
     tensors = load_file(folder / "model.safetensors")
-    edit_config(folder, tie_word_embeddings=True)
+    edit_json(folder / "config.json", tie_word_embeddings=True)
     assert not llamapy.load(folder).config.tied_classifier
     save_file(
         tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"]}, folder / "model.safetensors"
     )
     assert llamapy.load(folder).config.tied_classifier
-    edit_config(folder, tie_word_embeddings=False)
+    edit_json(folder / "config.json", tie_word_embeddings=False)
     del tensors["lm_head.weight"]
     save_file(tensors, folder / "model.safetensors")
     with pytest.raises(Error, match=r"lm_head\.weight is missing"):
@@ -217,35 +233,92 @@ def test_a_nan_weight_is_an_error_not_a_token(tmp_path, own):
         llamapy.load(tmp_path / "nan.bin").generate("a")
 
 
-@pytest.mark.parametrize("kind", ["own", 0, 1, 2, "tokenizer"])
-def test_damage_gives_an_error_or_a_model_that_runs(tmp_path, own, kind):
-    model = tmp_path / "m.bin"
-    if kind == "own":
-        shutil.copy(own, model)
-    else:
-        build_llama2c_model(model, 0 if kind == "tokenizer" else kind)
-    victim = tmp_path / "tokenizer.bin" if kind == "tokenizer" else model
-    whole, rng = victim.read_bytes(), random.Random(0)
-    for _ in range(40):
-        victim.write_bytes(whole[: int(len(whole) ** rng.random()) - 1])
-        with pytest.raises(Error, match=r"truncated|empty|tokenizer"):
-            llamapy.load(model)
-
-    refused, header = 0, 48 if isinstance(kind, int) else min(3500, len(whole))
-    for _ in range(150):
-        damaged = bytearray(whole)
-        damaged[rng.randrange(header)] = rng.choice([*b"0123456789-.", 0, 255, rng.randrange(256)])
-        victim.unlink()
-        victim.write_bytes(damaged)
-        try:
-            assert len(llamapy.load(model).generate("a b", 2, ignore_eos=True).tokens) in (1, 2)
-        except Error:
-            refused += 1
-    assert refused
+def test_a_file_without_the_later_config_keys_opens(tmp_path, own):
+    content = own.read_bytes()
+    length = struct.unpack_from("<I", content, 12)[0]
+    header = json.loads(content[16 : 16 + length])
+    for key in ("rope_scaling", "sliding_window", "qkv_bias", "qk_norm"):
+        del header["config"][key]
+    (tmp_path / "m.bin").write_bytes(
+        content[:16] + json.dumps(header).encode().ljust(length) + content[16 + length :]
+    )
+    np.testing.assert_array_equal(
+        llamapy.load(tmp_path / "m.bin").logits([1, 2]), llamapy.load(own).logits([1, 2])
+    )
 
 
-def test_what_is_a_hub_id(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "models").mkdir()
-    assert all(map(is_hub_id, ["owner/name", "owner/Llama-3.2-1B", "owner/name/file.gguf"]))
-    assert not any(map(is_hub_id, ["name", "models/name", "out/model.bin", "./a/b", "/a/b", "../a", "~/a"]))
+def test_a_download_that_was_only_preallocated(tmp_path, own, tiny_gguf, folder):
+    for file, model in (own, None), (tiny_gguf, None), (folder / "model.safetensors", folder):
+        whole, damaged = file.read_bytes(), file if model else tmp_path / file.name
+        damaged.write_bytes(whole[: len(whole) // 2].ljust(len(whole), b"\0"))
+        with pytest.raises(Error, match="all zeros"):
+            llamapy.load(model or damaged)
+
+
+def test_a_llama2c_file_that_is_too_long(tmp_path):
+    path = build_llama2c_model(tmp_path / "m.bin")
+    whole = path.read_bytes()
+    for excess, message in (12, "a fork's format"), (4 * 264 * 64, "must be negative"):
+        path.write_bytes(whole + bytes(excess))
+        with pytest.raises(Error, match=f"has {len(whole) + excess:,} bytes.*only {len(whole):,}.*{message}"):
+            llamapy.load(path)
+
+
+def test_groups_that_cross_rows_are_mentioned(tmp_path, notices):
+    llamapy.load(build_llama2c_model(tmp_path / "m.bin", version=2))
+    assert "runq.c would misread" in notices.text
+
+
+def test_any_file_of_a_sharded_folder_finds_the_rest(tmp_path, tiny):
+    folder = build_hf_model(tmp_path, shard_size="200KB")
+    first, second, *_ = sorted(folder.glob("model-*"))
+    (folder / "consolidated.00.pth").write_bytes(b"the other copy, which is never read")
+    for name in folder, second, folder / "config.json":
+        np.testing.assert_array_equal(llamapy.load(name).logits([1, 2]), llamapy.load(tiny).logits([1, 2]))
+    with pytest.raises(Error, match="nor shards in the index"):
+        llamapy.load(shutil.copy(first, folder / "finetuned.safetensors"))
+    second.write_bytes(LFS)
+    with pytest.raises(Error, match=f"{second.name}: .*Git LFS"):
+        llamapy.load(first)
+    second.unlink()
+    with pytest.raises(Error, match=f"{second.name}.* not found"):
+        llamapy.load(first)
+    second.symlink_to("../blobs/gone")
+    with pytest.raises(Error, match=f"{second.name}: this links to a file that is gone"):
+        llamapy.load(folder)
+
+
+def test_folders_that_are_no_whole_model(tmp_path, tiny_gguf):
+    with pytest.raises(Error, match=r"no config\.json"):
+        llamapy.load(tmp_path)
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.raises(Error, match=r"adapter.*base model"):
+        llamapy.load(tmp_path)
+    shutil.copy(tiny_gguf, tmp_path / "a.gguf")
+    assert llamapy.load(tmp_path).config.dim == 72
+    shutil.copy(tiny_gguf, tmp_path / "b.gguf")
+    with pytest.raises(Error, match=r"several GGUF files.*a\.gguf, b\.gguf"):
+        llamapy.load(tmp_path)
+
+
+def test_tensors_beyond_the_model_s(folder):
+    tensors = load_file(folder / "model.safetensors")
+    save_file(
+        tensors | {"model.layers.0.self_attn.rotary_emb.inv_freq": np.ones(6, "f")},
+        folder / "model.safetensors",
+    )
+    assert llamapy.load(folder).config.dim == 72
+    for extra, message in (
+        (np.ones(6, "f"), "'score.weight' has no place"),
+        (np.ones(6, "i"), "is I32; F32, F16"),
+    ):
+        save_file(tensors | {"score.weight": extra}, folder / "model.safetensors")
+        with pytest.raises(Error, match=message):
+            llamapy.load(folder)
+
+
+def test_a_huge_declared_context_takes_no_memory(folder):
+    edit_json(folder / "config.json", max_position_embeddings=2**31 - 1)
+    model = llamapy.load(folder)
+    assert len(model.generate("a", 40, ignore_eos=True).tokens) == 40
+    assert model._engine.state.kv_cache.page_count == 2

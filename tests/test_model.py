@@ -5,7 +5,7 @@ import random
 
 import numpy as np
 import pytest
-from support import build_hf_model, mean_kl, random_tokens, reference_logits
+from support import FAMILIES, build_hf_model, edit_json, mean_kl, random_tokens, reference_logits
 
 import llamapy
 from llamapy.formats.targets import DTYPES
@@ -45,12 +45,53 @@ def test_random_models_match_transformers(tmp_path, settings):
     np.testing.assert_array_equal(load_as(folder, None, tmp_path).logits(tokens), logits)
 
 
-def test_the_rope_base_is_found_where_transformers_4_puts_it(tmp_path, tiny):
-    folder = build_hf_model(tmp_path)
-    config = json.loads((folder / "config.json").read_text())
-    config |= {"rope_theta": config.pop("rope_parameters")["rope_theta"], "rope_scaling": None}
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_matches_transformers_from_every_format(tmp_path, family):
+    folder, tokens = build_hf_model(tmp_path / "source", **FAMILIES[family]), random_tokens(300)
+    reference = reference_logits(folder, tokens)
+    llamapy.export(folder, tmp_path / "m.bin")
+    llamapy.export(tmp_path / "m.bin", tmp_path / "m.gguf")
+    for source in folder, tmp_path / "m.bin", tmp_path / "m.gguf":
+        np.testing.assert_allclose(llamapy.load(source).logits(tokens), reference, atol=1e-3, rtol=0)
+
+    if "unusual" in family:  # GGUF has these only as a table, which transformers cannot take
+        with pytest.raises(llamapy.Error, match="cannot hold this RoPE scaling"):
+            llamapy.export(tmp_path / "m.gguf", tmp_path / "back", format="hf")
+    llamapy.export(tmp_path / ("m.bin" if "unusual" in family else "m.gguf"), tmp_path / "back", format="hf")
+    np.testing.assert_allclose(reference_logits(tmp_path / "back", tokens), reference, atol=1e-3, rtol=0)
+    np.testing.assert_allclose(llamapy.load(tmp_path / "back").logits(tokens), reference, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("family", ["llama", "linear", "llama3", "yarn"])
+def test_rope_is_found_where_transformers_4_puts_it(tmp_path, family):
+    folder = build_hf_model(tmp_path, **FAMILIES[family])
+    expected, config = llamapy.load(folder).config, json.loads((folder / "config.json").read_text())
+    rope = config.pop("rope_parameters")
+    rope["type"] = rope.pop("rope_type")
+    config |= {"rope_theta": rope.pop("rope_theta"), "rope_scaling": None if family == "llama" else rope}
     (folder / "config.json").write_text("\ufeff" + json.dumps(config, indent=1), newline="\r\n")
-    assert llamapy.load(folder).config == llamapy.load(tiny).config
+    assert llamapy.load(folder).config == expected
+    assert expected.rope_theta == 500000
+
+
+def test_qwen_s_window_counts_only_when_it_is_turned_on(tmp_path):
+    folder = build_hf_model(tmp_path, family="Qwen2")
+    edit_json(
+        folder / "config.json",
+        sliding_window=16,
+        use_sliding_window=False,
+        max_window_layers=0,
+        layer_types=None,
+    )
+    assert llamapy.load(folder).config.sliding_window is None
+
+
+@pytest.mark.parametrize("family", ["mistral", "qwen2", "qwen3"])
+def test_the_families_keep_the_same_bits(tmp_path, family):
+    model = llamapy.load(build_hf_model(tmp_path, **FAMILIES[family]), threads=2, quantize="q8_0")
+    tokens = random_tokens(600)
+    for size in 1, 7:
+        np.testing.assert_array_equal(in_pieces(model, tokens, iter([size] * 600)), model.logits(tokens))
 
 
 @pytest.mark.parametrize(

@@ -6,11 +6,13 @@ import random
 import pytest
 import sentencepiece
 import tokenizers
-from support import AWKWARD, tokenizer_bin
+from support import AWKWARD, edit_json, sentencepiece_model, tokenizer_bin
 
 from llamapy import Error
+from llamapy.formats.locate import open_tokenizer
 from llamapy.formats.tokenizer_files import read_tokenizer
-from llamapy.tokenizer import HuggingFaceTokenizer, TextStream, TokenizerBin
+from llamapy.tokenizer import HuggingFaceTokenizer, TextStream, TokenizerBin, TypedBPE
+from llamapy.tokenizer.tokenizer_bin import serialize
 
 
 @pytest.fixture(scope="module")
@@ -71,6 +73,8 @@ def test_a_sentencepiece_vocabulary_in_tokenizer_json(tmp_path, data):
         tokens = ours.encode(text, bos=ours.adds_bos)
         assert tokens == theirs.encode(text.removeprefix("<s>"))  # never two BOS
         assert ours.decode(tokens) == theirs.backend_tokenizer.decode(tokens)
+    text = (data / "wiki.test.raw").read_text(encoding="utf-8")[:100_000].strip()
+    assert TypedBPE.of(ours.vocabulary()).encode(text) == ours.encode(text)
 
 
 def test_saved_truncation_does_not_cut_a_prompt(tiny):
@@ -130,3 +134,83 @@ def test_bad_text_and_ids():
         tokenizer.encode("a\udcff")
     with pytest.raises(Error, match="token id -1 is out of range"):
         tokenizer.decode([-1])
+
+
+def test_control_tokens_can_stay_text(tiny):
+    tokenizer = read_tokenizer(tiny / "tokenizer.json")
+    assert tokenizer.decode(tokenizer.encode("a</s>", control_tokens=False)) == "a</s>"
+    assert tokenizer.encode("a</s>")[-1] == 1
+
+
+def test_tokenizer_model_converts_to_llama2_c_s_own_file(data):
+    for name in "tok512", "llama2-tokenizer":
+        vocabulary = read_tokenizer(data / f"{name}.model").vocabulary()
+        assert serialize(vocabulary) == (data / f"{name}.bin").read_bytes()
+
+
+def test_llama_2_survives_each_conversion(data, texts):
+    original = read_tokenizer(data / "llama2-tokenizer.model")
+    as_json = HuggingFaceTokenizer.of(original.vocabulary())
+    for converted in TypedBPE.of(original.vocabulary()), as_json, TypedBPE.of(as_json.vocabulary()):
+        for text in [*texts[:-1], texts[-1][:100_000], *(" " * count + "a" for count in range(70))]:
+            tokens = converted.encode(text, control_tokens=False)
+            assert tokens == original.encode(text)
+            assert converted.decode(tokens) == original.decode(tokens)
+
+
+def test_merges_in_either_spelling(tiny):
+    content = json.loads((tiny / "tokenizer.json").read_text(encoding="utf-8"))
+    pairs = HuggingFaceTokenizer(json.dumps(content).encode()).vocabulary()
+    content["model"]["merges"] = [" ".join(pair) for pair in content["model"]["merges"]]
+    assert HuggingFaceTokenizer(json.dumps(content).encode()).vocabulary() == pairs
+    content["model"]["merges"] = []
+    with pytest.raises(Error, match="without merges"):
+        HuggingFaceTokenizer(json.dumps(content).encode()).vocabulary()
+
+
+def test_added_tokens_beside_a_tokenizer_model(tmp_path):
+    (tmp_path / "tokenizer.model").write_bytes(sentencepiece_model())
+    added = {
+        "300": {"content": "<|im_end|>", "special": True},
+        "301": {"content": "<tool>", "special": False},
+    }
+    edit_json(tmp_path / "tokenizer_config.json", added_tokens_decoder=added, eos_token="<|im_end|>")
+    tokenizer, the = open_tokenizer(tmp_path), read_tokenizer(tmp_path / "tokenizer.model").encode("the")
+    assert tokenizer.encode("the<|im_end|><tool>", bos=True) == [1, *the, 300, 301]
+    assert (tokenizer.eos_id, tokenizer.decode([300, 301])) == (300, "<tool>")
+
+
+def test_tokenizer_files_that_we_cannot_use(tmp_path):
+    old = tokenizer_bin().replace(b"\6\0\0\0<0x00>", b"\1\0\0\0\0")
+    for content, message in (
+        (old, "in the old way"),
+        (sentencepiece_model().replace("▁the".encode(), b"\xff" * 6), "damaged"),
+        (b"IQ== 0\nIg== 1\nIw== 2\n", r"tiktoken.*tokenizer\.json"),
+    ):
+        (tmp_path / "tokenizer.model").write_bytes(content)
+        with pytest.raises(Error, match=message):
+            read_tokenizer(tmp_path / "tokenizer.model")
+
+
+@pytest.mark.parametrize(
+    ("settings", "lost"),
+    [
+        ({"model_type": "unigram", "vocab_size": 286, "hard_vocab_limit": False}, "not BPE"),
+        ({"normalization_rule_name": "nfkc"}, "nfkc"),
+    ],
+)
+def test_other_sentencepiece_models_run_but_do_not_convert(tmp_path, settings, lost):
+    (tmp_path / "tokenizer.model").write_bytes(content := sentencepiece_model(**settings))
+    tokenizer, text = read_tokenizer(tmp_path / "tokenizer.model"), "the ｂrown dogs"
+    assert tokenizer.encode(text) == sentencepiece.SentencePieceProcessor(model_proto=content).encode(text)
+    with pytest.raises(Error, match=lost):
+        tokenizer.vocabulary()
+
+
+def test_qwen_s_own_pipeline_is_recognised(tiny, notices):
+    import transformers
+
+    model = json.loads((tiny / "tokenizer.json").read_text(encoding="utf-8"))["model"]
+    theirs = transformers.Qwen2Tokenizer(model["vocab"], [tuple(merge) for merge in model["merges"]])
+    assert HuggingFaceTokenizer(theirs.backend_tokenizer.to_str().encode()).vocabulary().split == "qwen2"
+    assert "NFC" in notices.text

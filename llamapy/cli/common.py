@@ -27,15 +27,15 @@ def load_model(options: Namespace) -> Model:
 
 
 @contextmanager
-def progress_bars() -> Iterator[Progress]:
-    """A bar for each large task, on a terminal. A warm start has none, and so does not import rich."""
+def progress_bars(smallest: int = 16 << 20) -> Iterator[Progress]:
+    """A bar for each task from a size up, on a terminal. A warm start has none, and does not import rich."""
     bars: Any = None
     tasks: dict[str, int] = {}
 
     def show(task: str, done: int, total: int) -> None:
         nonlocal bars
         in_bytes = task != "scoring"
-        if in_bytes and (total < 16 << 20 or (task not in tasks and done < 1 << 20)):
+        if in_bytes and (total < smallest or (task not in tasks and done < min(total, 1 << 20))):
             return
         if bars is None:
             from rich import console, progress

@@ -14,7 +14,7 @@ def main(options: Namespace) -> None:
     for name in ("SIGTERM", "SIGHUP"):
         if (number := getattr(signal, name, None)) and signal.getsignal(number) is signal.SIG_DFL:
             signal.signal(number, lambda received, _: sys.exit(128 + received))
-    with progress_bars() as progress:
+    with progress_bars(smallest=1) as progress:
         source_bytes, files = export(
             options.model,
             options.output,

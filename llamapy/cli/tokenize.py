@@ -4,7 +4,7 @@ import json
 import sys
 from argparse import Namespace
 
-from ..formats.locate import open_checkpoint, open_tokenizer
+from ..formats.locate import open_tokenizer
 from ..progress import printable
 from .common import progress_bars, read_text
 
@@ -12,10 +12,7 @@ from .common import progress_bars, read_text
 def main(options: Namespace) -> None:
     text = options.prompt if options.file is None else read_text(options.file)
     with progress_bars() as progress:
-        if options.tokenizer:  # the model then says whether it fits, and which tokens are special
-            tokenizer = open_checkpoint(options.model, options.tokenizer, progress).tokenizer
-        else:
-            tokenizer = open_tokenizer(options.model, progress)
+        tokenizer = open_tokenizer(options.model, options.tokenizer, progress)
     ids = tokenizer.encode(text, bos=tokenizer.adds_bos and not options.no_bos)
     spellings = {token: tokenizer.spelling(token) for token in set(ids)}
     if options.json:

@@ -11,7 +11,7 @@ import numpy as np
 from ..errors import Error
 from ..files import Part
 from ..model import Config
-from ..quant import Format, Matrix, padded
+from ..quant import BLOCK, Format, Matrix, padded
 from ..tokenizer import Tokenizer
 
 CHUNK_WEIGHTS = 1 << 19  # converted at a time: memory stays small however large a tensor is
@@ -21,7 +21,7 @@ CHUNK_WEIGHTS = 1 << 19  # converted at a time: memory stays small however large
 class StoredTensor:
     shape: tuple[int, ...]
     format: Format
-    # Rows start to stop as they are stored: (rows, bytes), contiguous. A vector's rows are its elements.
+    # Rows start to stop as they are stored: (rows, bytes). A vector's rows are its elements.
     read: Callable[[int, int], np.ndarray]
     tiled: Matrix | None = None  # if the file has it in the kernels' order
 
@@ -102,7 +102,7 @@ def check_tensors(config: Config, tensors: dict[str, StoredTensor], key: Callabl
             raise Error(f"the tensor {name} is missing")
         if tensor.shape != shape:
             raise Error(f"the tensor {name} is {tensor.shape}, but the config makes it {shape}")
-        whole_blocks = tensor.format.columns == 32 or tensor.columns % tensor.format.columns == 0
+        whole_blocks = tensor.format.columns == BLOCK or tensor.columns % tensor.format.columns == 0
         if tensor.format.quantized and not (len(shape) == 2 and whole_blocks):
             raise Error(f"the tensor {name} is {shape}, which does not fit blocks of {tensor.format.name}")
         unexpected.remove(name)

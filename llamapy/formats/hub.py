@@ -1,26 +1,24 @@
 """Fetching a model from the Hugging Face hub, into the hub's usual cache."""
 
 import io
+import logging
 from collections.abc import Callable
 from glob import escape
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from huggingface_hub import errors, list_repo_files, snapshot_download
+from huggingface_hub import errors, list_repo_files, snapshot_download, try_to_load_from_cache
 from huggingface_hub.utils import tqdm
 
 from ..errors import Error
 from ..progress import Progress
+from .diagnose import read_json
 from .gguf.reader import SHARD, only_model
+from .hf.settings import supported_family
 
 _SMALL_FILES = ["config.json", "generation_config.json", "params.json", "adapter_config.json"]
-_SMALL_FILES += [
-    "chat_template.jinja",
-    "tokenizer_config.json",
-    "added_tokens.json",
-    "tokenizer.json",
-    "tokenizer.model",
-]
+_SMALL_FILES += ["tokenizer.json", "tokenizer.model", "tokenizer_config.json", "added_tokens.json"]
+_SMALL_FILES += ["chat_template.jinja"]
 # A repository often has the same weights in several forms. The first that it has is enough.
 _WEIGHTS = [
     ["model*.safetensors", "model.safetensors.index.json"],
@@ -37,6 +35,13 @@ def download(hub_id: str, progress: Progress, weights: bool) -> Path:
     def fetch(patterns: list[str]) -> Path:
         return Path(snapshot_download(repository, allow_patterns=patterns, tqdm_class=bar))
 
+    def is_news(record: logging.LogRecord) -> bool:
+        return not record.getMessage().startswith(
+            "No files matched"
+        )  # we try several, and report the outcome
+
+    log = logging.getLogger(snapshot_download.__module__)
+    log.addFilter(is_news)
     try:
         return _fetch_model(repository, file, weights, fetch)
     except Error as error:
@@ -52,10 +57,17 @@ def download(hub_id: str, progress: Progress, weights: bool) -> Path:
     except Exception as error:  # the network can fail in as many ways as its libraries have exceptions
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         raise Error(f"{hub_id} is no path here, and downloading it failed: {cause}") from error
+    finally:
+        log.removeFilter(is_news)
 
 
 def _fetch_model(repository: str, file: str, weights: bool, fetch: Callable[[list[str]], Path]) -> Path:
     if not file:
+        if weights:  # before gigabytes of them
+            cached = try_to_load_from_cache(repository, "config.json")
+            supported_family(
+                read_json(Path(cached) if isinstance(cached, str) else fetch(["config.json"]) / "config.json")
+            )
         for patterns in _WEIGHTS if weights else [["tokenizer.*"]]:
             folder = fetch(_SMALL_FILES + patterns * weights)
             if any(folder.glob(patterns[0])):

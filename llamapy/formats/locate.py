@@ -48,23 +48,34 @@ def open_checkpoint(
             return pytorch.read_training_checkpoint(path, tokenizer_path)
         if _is_tokenizer(head):
             raise Error("this is a tokenizer, not a model; the model comes first, and the tokenizer after -z")
+        if len(head) == 512 and head[:2] == b"\1\0" and head[2:4] != b"\0\0":  # BOS, as 16 bits
+            raise Error("this looks like the token ids that llama2.c trains on, and is no model")
         raise Error(f"this is not a model, or is truncated: it starts with {head[:40]!r}")
 
 
-def open_tokenizer(source: PathLike, progress: Progress = no_progress) -> Tokenizer:
-    """A model's tokenizer, without its weights where they lie apart, or a tokenizer file."""
-    path = local_path(source, progress, weights=False)
+def open_tokenizer(
+    source: PathLike, tokenizer: PathLike | None = None, progress: Progress = no_progress
+) -> Tokenizer:
+    """A model's tokenizer, if possible without its weights, or a tokenizer file."""
+    path = local_path(source, progress, weights=bool(tokenizer))
+    given = Path(tokenizer).expanduser() if tokenizer else None
     with about(path):
-        if (path / "tokenizer.json").exists() or (path / "tokenizer_config.json").exists():
+        names = set(os.listdir(path)) if path.is_dir() and not given else set()
+        if names & {"tokenizer.json", "tokenizer.model"} and (
+            "config.json" in names or "params.json" not in names
+        ):
             from .hf import tokenizer as hf
 
             return hf.read_tokenizer(path)
         head = b"" if path.is_dir() else read_head(path)
         if head.startswith(gguf_header.MAGIC):
-            return gguf_vocabulary.read_tokenizer(next(iter(gguf.read_shards(path).values())).keys)
+            keys = next(iter(gguf.read_shards(path).values())).keys
+            if not given:
+                return gguf_vocabulary.read_tokenizer(keys)
+            return gguf_vocabulary.with_special_tokens(read_tokenizer(given), keys)
         if _is_tokenizer(head):
-            return read_tokenizer(path)
-    return open_checkpoint(path).tokenizer
+            return read_tokenizer(given or path)
+    return open_checkpoint(path, given).tokenizer
 
 
 def local_path(source: PathLike, progress: Progress = no_progress, weights: bool = True) -> Path:

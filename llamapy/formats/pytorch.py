@@ -116,7 +116,7 @@ def _check_count(shards: list[dict[str, StoredTensor]], settings: dict[str, Any]
     if (wq := shards[0].get(META.key("layers.0.wq"))) and len(wq.shape) == 2 and wq.shape[0]:
         with check_settings(settings):
             whole = settings["head_dim"] * settings["n_heads"] if settings.get("head_dim") else wq.columns
-            count = min(whole // wq.shape[0], 100)
+            count = int(min(whole // wq.shape[0], 100))
         if missing := [f"consolidated.{number:02}.pth" for number in range(len(shards), count)]:
             raise Error(f"{', '.join(missing)} not found; download the whole model")
 

@@ -83,9 +83,15 @@ class TypedBPE(ScoredBPE):
     kind = "vocabulary.json"
 
     def __init__(self, data: bytes) -> None:
-        self._vocabulary = vocabulary = Vocabulary(**json.loads(data))
-        pieces = [spelling.replace("▁", " ") for spelling in vocabulary.spellings]
-        super().__init__(data, pieces, vocabulary.scores or [])
+        stored = json.loads(data)
+        lists = stored["spellings"], stored["types"], stored["scores"]
+        self._vocabulary = vocabulary = Vocabulary(*lists, adds_space=bool(stored["adds_space"]))
+        pieces, scores = [spelling.replace("▁", " ") for spelling in vocabulary.spellings], vocabulary.scores
+        if not (scores and all(type(score) is float and abs(score) <= 3.4028235e38 for score in scores)):
+            raise Error("the tokenizer's scores are damaged")
+        if not all(type(kind) is int and 0 <= kind <= TokenType.BYTE for kind in vocabulary.types):
+            raise Error("the tokenizer's token types are damaged")
+        super().__init__(data, pieces, scores)
         self._ids |= {pieces[token]: token for token in vocabulary.ids(TokenType.NORMAL).values()}
         self.adds_space = vocabulary.adds_space
         self._special = vocabulary.ids(*SPECIAL)
@@ -93,7 +99,8 @@ class TypedBPE(ScoredBPE):
 
     @classmethod
     def of(cls, vocabulary: Vocabulary) -> "TypedBPE":
-        return cls(json.dumps(vars(vocabulary), ensure_ascii=False).encode())
+        stored = {key: value for key, value in vars(vocabulary).items() if value is not None}
+        return cls(json.dumps(stored, ensure_ascii=False).encode())
 
     def _encode(self, text: str, control_tokens: bool) -> list[int]:
         tokens = []

@@ -103,6 +103,10 @@ def describe(content: dict[str, Any], spellings: list[str], byte_level: bool) ->
     types = [int(TokenType.NORMAL if spelling else TokenType.UNUSED) for spelling in spellings]
     for added in content["added_tokens"]:
         types[added["id"]] = int(TokenType.CONTROL if added["special"] else TokenType.ADDED)
+        if added["lstrip"] or added["rstrip"]:
+            notice(
+                f"the converted tokenizer keeps the spaces around {added['content']}, which the source drops"
+            )
     vocabulary = Vocabulary([spelling or f"[PAD{token}]" for token, spelling in enumerate(spellings)], types)
     normalizers, cutters = _steps(content["normalizer"]), _steps(content["pre_tokenizer"])
     if {"type": "NFC"} in normalizers:  # Qwen's. No GGUF file has it, and typed text is composed already

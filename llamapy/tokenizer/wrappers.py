@@ -22,6 +22,7 @@ class SentencePieceTokenizer(Tokenizer):
         super().__init__(data)
         try:
             self._library = library = SentencePieceProcessor(model_proto=data)
+            library.id_to_piece(list(range(library.vocab_size())))  # fails if a piece is not UTF-8
         except (RuntimeError, ValueError):
             raise Error("not a sentencepiece model, or a truncated or damaged one") from None
         self.vocab_size = library.vocab_size()

@@ -59,8 +59,9 @@ def read(path: Path, tokenizer_path: Path | None) -> Checkpoint:
     config = tied_if_equal(config, tensors)
 
     if tokenizer_path:
-        tokenizer = fitting_tokenizer([tokenizer_path], config.vocab_size)
-        vocabulary.set_special_tokens(tokenizer, keys)
+        tokenizer = vocabulary.with_special_tokens(
+            fitting_tokenizer([tokenizer_path], config.vocab_size), keys
+        )
     else:
         tokenizer = vocabulary.read_tokenizer(keys)
     stop_ids = vocabulary.read_stop_ids(tokenizer, keys)

@@ -38,6 +38,7 @@ _FIXED = {
 _SCALING = ["type", "factor", "attn_factor", "original_context_length", "finetuned"]
 _SCALING += ["yarn_attn_factor", "yarn_beta_fast", "yarn_beta_slow", "yarn_truncate"]
 _KNOWN = {*_FIELDS, *_HEAD_SIZES, *_FIXED, *(f"rope.scaling.{key}" for key in _SCALING), "rope.scale_linear"}
+_KNOWN |= {"tensor_data_layout", "attention.layer_norm_epsilon"}  # llama.cpp reads neither for these families
 
 
 def read_config(architecture: str, keys: dict[str, Any], tensors: dict[str, StoredTensor]) -> Config:

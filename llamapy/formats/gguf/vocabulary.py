@@ -1,6 +1,5 @@
 """Between a tokenizer and GGUF's `tokenizer.ggml.` keys."""
 
-import math
 from typing import Any
 
 from ...errors import Error
@@ -23,8 +22,7 @@ def read_tokenizer(keys: dict[str, Any]) -> Tokenizer:
     else:
         tokenizer = TypedBPE.of(vocabulary)
         tokenizer.bos_id, tokenizer.eos_id = valid_id(1, tokenizer), valid_id(2, tokenizer)
-    set_special_tokens(tokenizer, keys)
-    return tokenizer
+    return with_special_tokens(tokenizer, keys)
 
 
 def _vocabulary(keys: dict[str, Any]) -> Vocabulary:
@@ -54,17 +52,18 @@ def _vocabulary(keys: dict[str, Any]) -> Vocabulary:
     vocabulary.scores = scores = array("scores", float, count)[:used]
     vocabulary.adds_space = bool(keys.get("add_space_prefix", True))
     merged = [scores[token] for piece, token in vocabulary.ids(TokenType.NORMAL).items() if len(piece) > 1]
-    if any(map(math.isnan, scores)) or len(set(merged)) == 1 < len(merged):
-        raise Error(f"the tokenizer's scores are all equal or damaged, so its merge order is lost; {_REMEDY}")
+    if len(set(merged)) == 1 < len(merged):
+        raise Error(f"the tokenizer's scores are all equal, so its merge order is lost; {_REMEDY}")
     return vocabulary
 
 
-def set_special_tokens(tokenizer: Tokenizer, keys: dict[str, Any]) -> None:
+def with_special_tokens(tokenizer: Tokenizer, keys: dict[str, Any]) -> Tokenizer:
     tokenizer.bos_id = valid_id(keys.get(PREFIX + "bos_token_id", tokenizer.bos_id), tokenizer)
     tokenizer.eos_id = valid_id(keys.get(PREFIX + "eos_token_id", tokenizer.eos_id), tokenizer)
     tokenizer.adds_bos = bool(keys.get(PREFIX + "add_bos_token", tokenizer.adds_bos))
     if keys.get(PREFIX + "add_eos_token"):
         notice("add_eos_token is not applied: a prompt is there to be continued")
+    return tokenizer
 
 
 def read_stop_ids(tokenizer: Tokenizer, keys: dict[str, Any]) -> list[int]:

@@ -31,7 +31,9 @@ def read(folder: Path, tokenizer_path: Path | None, member: Path | None = None) 
     if not settings:
         adapter = (folder / "adapter_config.json").exists()
         raise Error(
-            "this is an adapter; merge it into its base model first" if adapter else "no config.json here"
+            "this is an adapter; merge it into its base model first"
+            if adapter
+            else "no config.json here; if the model is a single file, name that file"
         )
     with about(folder / "config.json"):
         config = read_config(settings)

@@ -56,7 +56,7 @@ _SCALING_KEYS = {
 }
 
 
-def read_config(given: dict[str, Any]) -> Config:
+def supported_family(given: dict[str, Any]) -> str:
     family = str(given.get("model_type", "llama"))
     if family not in _FAMILIES:
         raise Error(f"model_type {family!r:.40} is not supported, only {', '.join(_FAMILIES)}")
@@ -67,6 +67,11 @@ def read_config(given: dict[str, Any]) -> Config:
         )
     if "AutoModelForCausalLM" in str(given.get("auto_map")):
         raise Error("auto_map says that the model needs code of its own, which llamapy never runs")
+    return family
+
+
+def read_config(given: dict[str, Any]) -> Config:
+    family = supported_family(given)
     # transformers 4 has the RoPE base at the top level, and version 5 inside `rope_parameters`.
     rope = given.get("rope_scaling") or given.get("rope_parameters") or {}
     if not isinstance(rope, dict):

@@ -48,6 +48,8 @@ def read_tokenizer(folder: Path, given: Path | None = None, vocab_size: int = 0)
         isinstance(tokenizer, HuggingFaceTokenizer) and tokenizer.adds_bos
     ):  # or its file names the token
         tokenizer.bos_id = special("bos_token", tokenizer.bos_id)
+    if bool(settings.get("add_bos_token", tokenizer.adds_bos)) != tokenizer.adds_bos:
+        notice("tokenizer.json contradicts add_bos_token, and counts, as it does in transformers 5")
     if settings.get("add_eos_token"):
         notice("add_eos_token is not applied: a prompt is there to be continued")
     return tokenizer

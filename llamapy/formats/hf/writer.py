@@ -27,6 +27,8 @@ _STRAYS = (
 def write(source: Checkpoint, folder: Path) -> dict[Path, list[Part]]:
     if folder.exists() and not folder.is_dir():
         raise Error("this is a file, and the hf format is a folder")
+    if (folder / "config.json").exists() and any(folder.samefile(file.parent) for file in source.files):
+        raise Error("this is the source's folder; choose another for the output")
     if strays := [file.name for pattern in _STRAYS for file in folder.glob(pattern)]:
         raise Error(f"{strays[0]} here belongs to another model; choose a new folder")
     try:

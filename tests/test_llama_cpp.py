@@ -1,0 +1,99 @@
+"""Against llama.cpp's own programs, where they are on the PATH."""
+
+import json
+import re
+import shutil
+import subprocess
+
+import pytest
+import tokenizers
+from support import AWKWARD, FAMILIES, build_hf_model, edit_gguf, prose
+
+import llamapy
+from llamapy.formats.locate import open_tokenizer
+
+pytestmark = pytest.mark.skipif(not shutil.which("llama-perplexity"), reason="llama.cpp is not on the PATH")
+
+TEXT = prose(1500).strip()
+
+
+def run(*command):
+    result = subprocess.run(list(map(str, command)), capture_output=True, timeout=300)
+    assert result.returncode == 0, result.stderr[-2000:]
+    return (result.stdout + result.stderr).decode(errors="replace")
+
+
+def their_perplexity(path, context):
+    text = path.with_suffix(".txt")
+    text.write_text(TEXT, encoding="utf-8")
+    exact = "-ctk", "f32", "-ctv", "f32", "-fa", "off"
+    report = run("llama-perplexity", "-m", path, "-f", text, "-c", context, "--chunks", 4, "-t", 1, *exact)
+    return float(re.search(r"Final estimate: PPL = (\S+)", report)[1])
+
+
+def their_tokens(path, text):
+    path.with_suffix(".txt").write_bytes(text.encode())
+    report = run(
+        "llama-tokenize", "-m", path, "-f", path.with_suffix(".txt"), "--ids", "--no-escape", "--log-disable"
+    )
+    return json.loads(report.splitlines()[0])
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_it_agrees_on_the_files_that_we_write(tmp_path, family):
+    llamapy.export(build_hf_model(tmp_path, **FAMILIES[family]), tmp_path / "m.gguf")
+    context = 64 if FAMILIES[family].get("sliding_window") else 256  # it ignores these families' window
+    ours = llamapy.load(tmp_path / "m.gguf").perplexity(TEXT, context, 4).perplexity
+    assert ours == pytest.approx(their_perplexity(tmp_path / "m.gguf", context), rel=1e-4)
+
+
+@pytest.mark.parametrize("dtype", ["f16", "bf16", "q8_0", "q4_0"])
+def test_it_agrees_on_each_of_our_dtypes(tmp_path, wide_gguf, dtype):
+    llamapy.export(wide_gguf, tmp_path / "m.gguf", dtype)
+    ours = llamapy.load(tmp_path / "m.gguf").perplexity(TEXT, 128, 4).perplexity
+    assert ours == pytest.approx(their_perplexity(tmp_path / "m.gguf", 128), rel=0.01)
+
+
+@pytest.mark.parametrize(
+    "recipe", ["Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K_M", "Q5_K_M", "Q6_K", "Q3_K_M", "IQ4_XS"]
+)
+def test_we_agree_on_the_files_that_it_quantises(tmp_path, wide_gguf, recipe):
+    run("llama-quantize", wide_gguf, tmp_path / "m.gguf", recipe)
+    ours = llamapy.load(tmp_path / "m.gguf").perplexity(TEXT, 128, 4).perplexity
+    assert ours == pytest.approx(their_perplexity(tmp_path / "m.gguf", 128), rel=0.01)
+
+
+def test_we_open_the_files_that_it_splits(tmp_path, wide_gguf):
+    run("llama-gguf-split", "--split-max-tensors", 8, wide_gguf, tmp_path / "m")
+    model = llamapy.load(tmp_path / "m-00002-of-00003.gguf")
+    assert (model.logits([1, 2, 3]) == llamapy.load(wide_gguf).logits([1, 2, 3])).all()
+
+
+@pytest.fixture(scope="module")
+def unsplit(tmp_path_factory):
+    """A vocabulary whose merges cross every kind of word boundary, so that each split shows in the ids."""
+    folder = build_hf_model(tmp_path_factory.mktemp("unsplit"), vocab_size=1500)
+    tokenizer = tokenizers.ByteLevelBPETokenizer()
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    lines = [prose(8, seed) for seed in range(3000)] + AWKWARD * 20
+    tokenizer.train_from_iterator(lines, 1500, special_tokens=["<s>", "</s>"], show_progress=False)
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    llamapy.export(folder, folder / "m.gguf")
+    return folder / "m.gguf"
+
+
+@pytest.mark.parametrize("split", ["llama-bpe", "qwen2", "smollm", "gpt-2", "smaug-bpe", "tekken"])
+def test_words_are_split_as_it_splits_them(tmp_path, unsplit, split):
+    keys = {"tokenizer.ggml.pre": split, "tokenizer.ggml.add_bos_token": None}
+    path = edit_gguf(unsplit, tmp_path / "m.gguf", keys)
+    tokenizer = open_tokenizer(path)
+    # Tekken's pattern goes by letter case, which llama.cpp knows only in ASCII. We keep the model's own.
+    text = TEXT + " ".join(text for text in AWKWARD[:-1] if split != "tekken" or "Ａ" not in text)
+    assert tokenizer.encode(text, tokenizer.adds_bos) == their_tokens(path, text)
+    assert tokenizer.vocabulary().split == split
+
+
+def test_a_sentencepiece_vocabulary_is_read_as_it_reads_it(tmp_path, wide_gguf):
+    path, text = shutil.copy(wide_gguf, tmp_path / "m.gguf"), TEXT + "the</s>the▁dog ".join(AWKWARD[:-1])
+    assert open_tokenizer(path).encode(text, bos=True) == their_tokens(path, text)
