@@ -69,11 +69,13 @@ class RopeScaling:
         """As `llama3` if its usual rule gives these divisors, because not every format can hold a table."""
         table = cls("table", magnitude=magnitude, table=tuple(divisors.tolist()))
         factor, head_size = max(table.table), 2 * len(divisors)
-        blended = np.flatnonzero((divisors > 1) & (divisors < factor))
-        if magnitude != 1 or not len(blended):
+        if magnitude != 1 or factor <= 1:
             return table
-        slowed = (1 - 1 / divisors[blended[0]]) / (1 - 1 / factor)
-        turns = np.interp(slowed, [0, 1], LLAMA3_TURNS[::-1])
-        length = turns * math.tau / plain_frequencies(theta, head_size)[blended[0]]
-        rule = cls("llama3", factor, round(min(length, 2**30)), *LLAMA3_TURNS)
-        return rule if np.allclose(rule.divisors(theta, head_size), divisors, rtol=1e-5, atol=0) else table
+        pair = np.argmax(divisors > 1)  # the first that is slowed down tells the original length
+        turns = np.interp((1 - 1 / divisors[pair]) / (1 - 1 / factor), [0, 1], LLAMA3_TURNS[::-1])
+        length = min(turns * math.tau / plain_frequencies(theta, head_size)[pair], 2**30)
+        for whole in round(length), math.floor(length):
+            rule = cls("llama3", factor, whole, *LLAMA3_TURNS)
+            if np.allclose(rule.divisors(theta, head_size), divisors, rtol=1e-5, atol=0):
+                return rule
+        return table

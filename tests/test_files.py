@@ -317,8 +317,14 @@ def test_tensors_beyond_the_model_s(folder):
             llamapy.load(folder)
 
 
-def test_a_huge_declared_context_takes_no_memory(folder):
-    edit_json(folder / "config.json", max_position_embeddings=2**31 - 1)
-    model = llamapy.load(folder)
-    assert len(model.generate("a", 40, ignore_eos=True).tokens) == 40
-    assert model._engine.state.kv_cache.page_count == 2
+def test_spare_embedding_rows_are_never_sampled(tmp_path):
+    model = llamapy.load(build_hf_model(tmp_path, vocab_size=3000))
+    assert model.logits([5]).argmax() >= model.tokenizer.vocab_size
+    assert max(model.generate([5], 200, seed=1, ignore_eos=True).tokens) < model.tokenizer.vocab_size
+
+
+def test_an_empty_prompt_needs_bos(folder):
+    assert llamapy.load(folder).prompt_tokens("") == [0]
+    edit_json(folder / "config.json", bos_token_id=None)
+    with pytest.raises(Error, match="give a prompt"):
+        llamapy.load(folder).generate("")

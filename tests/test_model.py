@@ -10,6 +10,7 @@ from support import FAMILIES, build_hf_model, edit_json, mean_kl, random_tokens,
 import llamapy
 from llamapy.formats.targets import DTYPES
 from llamapy.kv_cache import Entry
+from llamapy.rope import LLAMA3_TURNS, RopeScaling
 
 
 def load_as(source, dtype, folder, **options):
@@ -72,6 +73,15 @@ def test_rope_is_found_where_transformers_4_puts_it(tmp_path, family):
     (folder / "config.json").write_text("\ufeff" + json.dumps(config, indent=1), newline="\r\n")
     assert llamapy.load(folder).config == expected
     assert expected.rope_theta == 500000
+
+
+@pytest.mark.parametrize("head_size", [8, 12, 64, 128])
+@pytest.mark.parametrize(("factor", "length"), [(8.0, 8192), (32.0, 8192), (8.0, 32), (4.0, 100)])
+def test_llama_3_s_rule_is_recovered_from_gguf_s_table(head_size, factor, length):
+    divisors = RopeScaling("llama3", factor, length, *LLAMA3_TURNS).divisors(5e5, head_size)
+    recovered = RopeScaling.from_table(divisors.astype(np.float32), 5e5, 1.0)
+    assert (recovered.kind, recovered.factor) == ("llama3", factor)
+    np.testing.assert_allclose(recovered.divisors(5e5, head_size), divisors, rtol=1e-6)
 
 
 def test_qwen_s_window_counts_only_when_it_is_turned_on(tmp_path):
