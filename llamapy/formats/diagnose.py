@@ -76,11 +76,19 @@ def read_head(path: Path) -> bytes:
     return head
 
 
-def check_size(path: Path, expected: int, hint: str = "") -> None:
-    actual = path.stat().st_size
-    if actual < expected:
+def check_present(shards: list[Path]) -> None:
+    if missing := [shard.name for shard in shards if not os.path.lexists(shard)]:
+        raise Error(f"{', '.join(missing[:10])} not found; download the whole model")
+
+
+def check_not_cut(path: Path, expected: int) -> None:
+    if (actual := path.stat().st_size) < expected:
         raise Error(f"the file is truncated: it has {actual:,} of {expected:,} bytes; download it again")
-    if actual > expected:
+
+
+def check_size(path: Path, expected: int, hint: str = "") -> None:
+    check_not_cut(path, expected)
+    if (actual := path.stat().st_size) > expected:
         raise Error(f"the file has {actual:,} bytes, but its header describes only {expected:,}{hint}")
 
 

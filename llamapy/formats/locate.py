@@ -13,7 +13,7 @@ from .diagnose import about, is_pickle, read_head
 from .gguf import header as gguf_header
 from .gguf import reader as gguf
 from .gguf import vocabulary as gguf_vocabulary
-from .tokenizer_files import read_tokenizer
+from .tokenizer_files import is_tokenizer, read_tokenizer
 
 PathLike = str | os.PathLike[str]
 _MODEL_FILE_ENDINGS = ".bin", ".gguf", ".safetensors", ".pt", ".pth", ".model", ".json"
@@ -46,7 +46,7 @@ def open_checkpoint(
             return hf.read(path.parent, tokenizer_path, path)
         if is_pickle(head):
             return pytorch.read_training_checkpoint(path, tokenizer_path)
-        if _is_tokenizer(head):
+        if is_tokenizer(head):
             raise Error("this is a tokenizer, not a model; the model comes first, and the tokenizer after -z")
         if len(head) == 512 and head[:2] == b"\1\0" and head[2:4] != b"\0\0":  # BOS, as 16 bits
             raise Error("this looks like the token ids that llama2.c trains on, and is no model")
@@ -73,7 +73,7 @@ def open_tokenizer(
             if not given:
                 return gguf_vocabulary.read_tokenizer(keys)
             return gguf_vocabulary.with_special_tokens(read_tokenizer(given), keys)
-        if _is_tokenizer(head):
+        if is_tokenizer(head):
             return read_tokenizer(given or path)
     return open_checkpoint(path, given).tokenizer
 
@@ -105,8 +105,3 @@ def _model_in(folder: Path) -> Path:
     if shards := list(filter(pytorch.SHARD.fullmatch, names)):
         return folder / shards[0]
     return folder / (gguf.only_model(names) or "")
-
-
-def _is_tokenizer(head: bytes) -> bool:
-    marked = re.search(rb'<unk>|<0x00>|"added_tokens"|"truncation"|^([A-Za-z0-9+/]+=* \d+\r?\n){2}', head)
-    return bool(marked) and not head.startswith(bin.MAGIC)

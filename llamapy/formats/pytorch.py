@@ -13,7 +13,7 @@ from ..progress import notice
 from ..rope import LLAMA3_TURNS, RopeScaling
 from . import llama2c, pickles
 from .checkpoint import Checkpoint, StoredTensor, tied_if_equal, valid_ids
-from .diagnose import about, check_settings, read_json
+from .diagnose import about, check_present, check_settings, read_json
 from .naming import META
 from .tokenizer_files import find_tokenizer
 
@@ -38,14 +38,15 @@ def read_training_checkpoint(path: Path, tokenizer_path: Path | None) -> Checkpo
 
 
 def read_meta(folder: Path, tokenizer_path: Path | None) -> Checkpoint:
-    settings, files = read_json(folder / "params.json"), _shards(folder)
+    numbers = [int(found[1]) for file in folder.iterdir() if (found := SHARD.fullmatch(file.name))]
+    settings, files = read_json(folder / "params.json"), _shards(folder, max(numbers, default=0) + 1)
     if not settings:
         raise Error("no params.json here")
     shards = []
     for file in files:
         with about(file):
             shards.append(pickles.stored_tensors(pickles.load(file)))
-    _check_count(shards, settings)
+    _shards(folder, _shard_count(shards[0], settings))  # the last ones may be missing
     config, tensors = _model(settings, _joined(shards, settings.get("dim")))
 
     # Llama 1 keeps one tokenizer above its models, and Llama 3's own is in a format that we do not read.
@@ -103,22 +104,20 @@ def _trained_length(settings: dict[str, Any]) -> int:
     return length
 
 
-def _shards(folder: Path) -> list[Path]:
-    numbers = [int(found[1]) for file in folder.iterdir() if (found := SHARD.fullmatch(file.name))]
-    files = [folder / f"consolidated.{number:02}.pth" for number in range(max(numbers, default=0) + 1)]
-    if missing := [file.name for file in files if not file.exists()]:
-        raise Error(f"{', '.join(missing)} not found; download the whole model")
+def _shards(folder: Path, count: int) -> list[Path]:
+    files = [folder / f"consolidated.{number:02}.pth" for number in range(count)]
+    check_present(files)
     return files
 
 
-def _check_count(shards: list[dict[str, StoredTensor]], settings: dict[str, Any]) -> None:
-    """The names do not tell how many shards there are, but each one's share of the heads does."""
-    if (wq := shards[0].get(META.key("layers.0.wq"))) and len(wq.shape) == 2 and wq.shape[0]:
-        with check_settings(settings):
-            whole = settings["head_dim"] * settings["n_heads"] if settings.get("head_dim") else wq.columns
-            count = int(min(whole // wq.shape[0], 100))
-        if missing := [f"consolidated.{number:02}.pth" for number in range(len(shards), count)]:
-            raise Error(f"{', '.join(missing)} not found; download the whole model")
+def _shard_count(shard: dict[str, StoredTensor], settings: dict[str, Any]) -> int:
+    """The names do not tell how many shards there must be, but one's share of the heads does."""
+    wq = shard.get(META.key("layers.0.wq"))
+    if not wq or len(wq.shape) != 2:
+        return 1
+    with check_settings(settings):
+        whole = settings["head_dim"] * settings["n_heads"] if settings.get("head_dim") else wq.columns
+        return int(min(whole // wq.shape[0], 100))
 
 
 def _joined(shards: list[dict[str, StoredTensor]], dim: Any) -> dict[str, StoredTensor]:

@@ -10,6 +10,12 @@ from .diagnose import about, is_pickle, read_head
 from .gguf import header, vocabulary
 
 LARGEST_TOKENIZER = 128 << 20  # bytes; real ones reach about 35 MB
+_TIKTOKEN = re.compile(rb"([A-Za-z0-9+/]+=* \d+\r?\n){2}")  # lines of base64 and a rank
+
+
+def is_tokenizer(head: bytes) -> bool:
+    marked = re.search(rb'<unk>|<0x00>|"added_tokens"|"truncation"', head) or _TIKTOKEN.match(head)
+    return bool(marked) and not head.startswith(b"LLAMAPY")
 
 
 def read_tokenizer(path: Path) -> Tokenizer:
@@ -27,7 +33,7 @@ def read_tokenizer(path: Path) -> Tokenizer:
             return TokenizerBin(path.read_bytes())
         if re.match(rb'(\xef\xbb\xbf)?\s*\{\s*"', head):
             return HuggingFaceTokenizer(path.read_bytes())
-        if re.match(rb"([A-Za-z0-9+/]+=* \d+\r?\n){2}", head):
+        if _TIKTOKEN.match(head):
             raise Error(
                 "this is a tiktoken vocabulary, as Llama 3's is; give the model's tokenizer.json with -z"
             )

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from ..errors import Error
 from .base import Tokenizer, spelled_bytes
-from .vocabulary import SPECIAL, TokenType, Vocabulary
+from .vocabulary import BYTE_SPELLINGS, SPECIAL, TokenType, Vocabulary
 
 
 class ScoredBPE(Tokenizer):
@@ -69,7 +69,7 @@ class ScoredBPE(Tokenizer):
         if symbol in self._ids:
             return [self._ids[symbol]]
         try:
-            return [self._ids[f"<0x{byte:02X}>"] for byte in symbol.encode()]
+            return [self._ids[BYTE_SPELLINGS[byte]] for byte in symbol.encode()]
         except KeyError:
             if "<unk>" not in self._ids:
                 raise Error(f"the vocabulary has no token for {symbol!r}") from None

@@ -5,11 +5,10 @@ import struct
 from ..errors import Error
 from .base import spelled_bytes
 from .scored_bpe import ScoredBPE
-from .vocabulary import SPECIAL, TokenType, Vocabulary
+from .vocabulary import BYTE_SPELLINGS, SPECIAL, TokenType, Vocabulary
 
 # The file has no types: every vocabulary starts with these tokens.
 _FIRST_TYPES = [TokenType.UNKNOWN, TokenType.CONTROL, TokenType.CONTROL, *[TokenType.BYTE] * 256]
-_BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
 
 
 class TokenizerBin(ScoredBPE):
@@ -48,7 +47,7 @@ def _parse(data: bytes) -> tuple[list[str], list[float]]:
         raise Error(f"the tokenizer is truncated after {len(scores)} tokens; download it again")
     if pieces[3:4] == ["\0"]:
         raise Error("this tokenizer.bin spells bytes in the old way; use tokenizer.model, or export it again")
-    if pieces[3:259] != _BYTES:
+    if pieces[3:259] != BYTE_SPELLINGS:
         raise Error("not a llama2.c tokenizer: tokens 3 to 258 are not the bytes")
     return pieces, scores
 
@@ -57,7 +56,11 @@ def serialize(vocabulary: Vocabulary) -> bytes:
     """Raises `Error` with what the file would lose."""
     if vocabulary.scores is None:
         raise Error("a byte-level tokenizer")
-    if vocabulary.spellings[3:259] != _BYTES or not all(vocabulary.spellings) or not vocabulary.adds_space:
+    if (
+        vocabulary.spellings[3:259] != BYTE_SPELLINGS
+        or not all(vocabulary.spellings)
+        or not vocabulary.adds_space
+    ):
         raise Error("a tokenizer unlike Llama 2's in its bytes or its leading space")
     if added := [spelling for spelling, token in vocabulary.ids(*SPECIAL).items() if token > 2]:
         raise Error(f"the special token {added[0]!r}")

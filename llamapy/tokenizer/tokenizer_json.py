@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from ..errors import Error
 from ..progress import notice
-from .vocabulary import SPECIAL, TokenType, Vocabulary
+from .vocabulary import BYTE_SPELLINGS, SPECIAL, TokenType, Vocabulary
 
 
 class Split(NamedTuple):
@@ -131,7 +131,7 @@ def describe(content: dict[str, Any], spellings: list[str], byte_level: bool) ->
     ranks = {"".join(merge): rank for rank, merge in reversed(list(enumerate(model["merges"])))}
     vocabulary.scores = [-float(ranks.get(spelling, len(model["merges"]))) for spelling in spellings]
     vocabulary.adds_space = _ADD_SPACE in normalizers or any(s["prepend_scheme"] != "never" for s in cutters)
-    bytes_spelled = {f"<0x{byte:02X}>" for byte in range(256)}
+    bytes_spelled = set(BYTE_SPELLINGS)
     for token, spelling in enumerate(spellings):
         if spelling in bytes_spelled or spelling == model["unk_token"]:
             types[token] = int(TokenType.BYTE if spelling in bytes_spelled else TokenType.UNKNOWN)

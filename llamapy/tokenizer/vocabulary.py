@@ -16,6 +16,7 @@ class TokenType(IntEnum):
 
 
 SPECIAL = TokenType.UNKNOWN, TokenType.CONTROL, TokenType.ADDED
+BYTE_SPELLINGS = [f"<0x{byte:02X}>" for byte in range(256)]
 
 
 @dataclass

@@ -13,7 +13,7 @@ import numpy as np
 from ...errors import Error
 from ...quant import BF16, F16, F32, FORMATS, Format
 from ..checkpoint import Checkpoint, StoredTensor, tied_if_equal
-from ..diagnose import about, read_head
+from ..diagnose import about, check_not_cut, check_present, read_head
 from ..naming import GGUF
 from ..tokenizer_files import fitting_tokenizer
 from . import header, settings, vocabulary
@@ -85,8 +85,7 @@ def read_shards(path: Path) -> dict[Path, header.Header]:
     if not name or int(name[2]) != count:
         raise Error(f"this is one of {count!r:.20} shards, whose names must end like -00001-of-0000N.gguf")
     files = [path.with_name(SHARD.sub(rf"-{n + 1:05}-of-\2.gguf", path.name)) for n in range(int(name[2]))]
-    if missing := [file.name for file in files if not file.exists()]:
-        raise Error(f"{', '.join(missing[:10])} not found; download the whole model")
+    check_present(files)
     headers = {}
     for file in files:
         with about(file):
@@ -106,8 +105,7 @@ def _add_tensors(stored: dict[str, StoredTensor], file: Path, entries: list[head
             raise Error(f"the header is damaged at the tensor {name!r}")
         stored[name] = StoredTensor.in_file(file, offset, shape, format)
         end = offset + math.prod(shape[:-1]) * format.row_bytes(shape[-1])
-    if (size := file.stat().st_size) < end:
-        raise Error(f"the file is truncated: it has {size:,} of {end:,} bytes; download it again")
+    check_not_cut(file, end)
 
 
 @cache

@@ -12,7 +12,7 @@ from ...errors import Error
 from ...quant import BF16, F16, F32
 from .. import pickles
 from ..checkpoint import Checkpoint, StoredTensor, tied_if_equal, valid_ids
-from ..diagnose import about, read_head, read_json, read_text
+from ..diagnose import about, check_present, read_head, read_json, read_text
 from ..naming import HUGGING_FACE
 from .settings import read_config
 from .tokenizer import read_tokenizer
@@ -88,8 +88,7 @@ def _weight_files(folder: Path, member: Path | None) -> list[Path]:
             )
             files = [folder / shard for shard in sorted(names)]
         if files and member in (None, *files):
-            if missing := [file.name for file in files if not os.path.lexists(file)]:
-                raise Error(f"{', '.join(missing[:10])!r} not found; download the whole model")
+            check_present(files)
             return files
     if member:
         raise Error(f"these weights are neither {' nor '.join(WEIGHT_FILES)}, nor shards in the index of one")
