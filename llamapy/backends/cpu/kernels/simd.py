@@ -304,7 +304,9 @@ def dot_signed(b: ir.IRBuilder, codes: ir.Value, x: ir.Value, total: ir.Value) -
 
 def _avx2_dot(b: ir.IRBuilder, codes: ir.Value, x: ir.Value, total: ir.Value) -> ir.Value:
     pairs = call_llvm(b, "llvm.x86.avx2.pmadd.ub.sw", _SHORTS, codes, x)
-    return b.add(total, call_llvm(b, "llvm.x86.avx2.pmadd.wd", _INTS, pairs, _all(_SHORTS, 1)))
+    total = b.add(total, call_llvm(b, "llvm.x86.avx2.pmadd.wd", _INTS, pairs, _all(_SHORTS, 1)))
+    # No instruction, but it keeps the products in order. Started early, they would not fit 16 registers.
+    return b.asm(ir.FunctionType(_INTS, [_INTS]), "", "=x,0", [total], side_effect=True)
 
 
 def _portable_dot(
