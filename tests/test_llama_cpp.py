@@ -1,10 +1,10 @@
 """Against llama.cpp's own programs, where they are on the PATH."""
 
 import json
-import re
 import shutil
 import subprocess
 
+import numpy as np
 import pytest
 import tokenizers
 from support import AWKWARD, FAMILIES, build_hf_model, edit_gguf, prose
@@ -24,11 +24,18 @@ def run(*command):
 
 
 def their_perplexity(path, context):
-    text = path.with_suffix(".txt")
+    """From the log-probabilities that it saves, because it may exit before its last line is printed."""
+    text, saved = path.with_suffix(".txt"), path.with_suffix(".saved")
     text.write_text(TEXT, encoding="utf-8")
-    exact = "-ctk", "f32", "-ctv", "f32", "-fa", "off"
-    report = run("llama-perplexity", "-m", path, "-f", text, "-c", context, "--chunks", 4, "-t", 1, *exact)
-    return float(re.search(r"Final estimate: PPL = (\S+)", report)[1])
+    options = "-ctk", "f32", "-ctv", "f32", "-fa", "off", "-t", 1, "--kl-divergence-base", saved
+    run("llama-perplexity", "-m", path, "-f", text, "-c", context, "--chunks", 4, *options)
+
+    _, vocab_size, chunks = np.fromfile(saved, np.int32, 3, offset=8).tolist()
+    tokens = np.fromfile(saved, np.int32, chunks * context, offset=20).reshape(chunks, context)
+    row = [("step", np.float32), ("lowest", np.float32), ("steps", np.uint16, vocab_size + vocab_size % 2)]
+    rows, targets = np.fromfile(saved, row, offset=20 + tokens.nbytes), tokens[:, context // 2 + 1 :].ravel()
+    steps = rows["steps"][np.arange(len(rows)), targets]
+    return np.exp(-np.mean(rows["lowest"] + rows["step"] * steps, dtype=float))
 
 
 def their_tokens(path, text):
