@@ -41,7 +41,7 @@ def cut_into_windows(tokenizer: Tokenizer, text: str, length: int, most: int | N
             break
     if len(tokens) < length:
         raise Error(f"the text has {len(tokens)} tokens, but a chunk needs {length}; lower --context")
-    bos = [tokenizer.bos_id] if tokenizer.adds_bos and tokenizer.bos_id is not None else []
+    bos = tokenizer.prefix
     starts = range(0, len(tokens) - length + 1, length)[:most]
     return [bos + tokens[start + len(bos) : start + length] for start in starts]
 

@@ -110,18 +110,17 @@ class Matrix:
         return rows[start % BLOCK :][: stop - start, : self.format.row_bytes(self.shape[1])]
 
 
-def tile(format: Format, rows: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+def tile(format: Format, rows: np.ndarray) -> np.ndarray:
     """Stored rows, (rows, bytes), as the bytes of their tiles."""
     padding = (0, -len(rows) % BLOCK), (0, -rows.shape[1] % format.row.itemsize)
     if any(after for _, after in padding):
         rows = np.pad(rows, padding)
     stored = rows.view(format.row).reshape(len(rows) // BLOCK, BLOCK, -1)  # (tile, row, block)
-    out = np.empty(rows.size, np.uint8) if out is None else out
-    tiles = out.view(format.block).reshape(len(stored), -1)
+    tiles = np.empty((len(stored), stored.shape[2]), format.block)
     for name, _, _ in format.fields:
         tiles[name] = stored[name].transpose(0, 2, 3, 1)
     _adjust(format, tiles, _BIT_PLACES)
-    return out
+    return tiles.view(np.uint8).ravel()
 
 
 def untile(format: Format, tiles: np.ndarray) -> np.ndarray:

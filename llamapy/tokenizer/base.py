@@ -56,6 +56,11 @@ class Tokenizer(ABC):
             tokens.insert(0, self.bos_id)
         return tokens
 
+    @property
+    def prefix(self) -> list[int]:
+        """What the model's prompts start with: BOS, or nothing."""
+        return [self.bos_id] if self.adds_bos and self.bos_id is not None else []
+
     def end_ids(self) -> list[int]:
         """The control tokens that are spelled as the end of a text or a turn, for files that list none."""
         tokens = map(self.token_id, _ENDS)

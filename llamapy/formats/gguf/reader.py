@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ...errors import Error
-from ...quant import BF16, F16, F32, FORMATS, Format
+from ...quant import BF16, F16, F32, Q4_0, Q4_1, Q4_K, Q5_0, Q5_1, Q5_K, Q6_K, Q8_0, Format
 from ..checkpoint import Checkpoint, StoredTensor, tied_if_equal
 from ..diagnose import about, check_not_cut, check_present, read_head
 from ..naming import GGUF
@@ -21,19 +21,7 @@ from . import header, settings, vocabulary
 SHARD = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
 TEMPLATE, METADATA = "tokenizer.chat_template", "llamapy.metadata"
 # The types that have kernels, so that reading them does not import the `gguf` package.
-_TYPES = {0: F32, 1: F16, 30: BF16} | {
-    number: FORMATS[name]
-    for number, name in {
-        2: "q4_0",
-        3: "q4_1",
-        6: "q5_0",
-        7: "q5_1",
-        8: "q8_0",
-        12: "q4_k",
-        13: "q5_k",
-        14: "q6_k",
-    }.items()
-}
+_TYPES = {0: F32, 1: F16, 2: Q4_0, 3: Q4_1, 6: Q5_0, 7: Q5_1, 8: Q8_0, 12: Q4_K, 13: Q5_K, 14: Q6_K, 30: BF16}
 
 
 def read(path: Path, tokenizer_path: Path | None) -> Checkpoint:

@@ -89,7 +89,7 @@ def tokenizer_keys(tokenizer: Tokenizer, stop_ids: list[int], vocab_size: int) -
         "eos_token_id": tokenizer.eos_id,
         "eot_token_id": ends[0],
         "eom_token_id": ends[1],
-        "add_bos_token": tokenizer.adds_bos and tokenizer.bos_id is not None,
+        "add_bos_token": bool(tokenizer.prefix),
         "add_space_prefix": vocabulary.adds_space,
     }
     return {PREFIX + key: value for key, value in keys.items()} | {_STOP_IDS: stop_ids}

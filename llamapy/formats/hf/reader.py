@@ -17,10 +17,8 @@ from ..naming import HUGGING_FACE
 from .settings import read_config
 from .tokenizer import read_tokenizer
 
-WEIGHT_FILES = (
-    "model.safetensors",
-    "pytorch_model.bin",
-)  # in order of preference; each whole, or with an index
+# In order of preference; each is whole, or in shards with an index.
+WEIGHT_FILES = "model.safetensors", "pytorch_model.bin"
 ORIGIN = "llamapy_origin"  # in config.json
 _FORMATS = {"F32": F32, "F16": F16, "BF16": BF16}
 

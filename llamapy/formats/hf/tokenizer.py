@@ -44,9 +44,7 @@ def read_tokenizer(folder: Path, given: Path | None = None, vocab_size: int = 0)
     tokenizer.eos_id = special("eos_token", tokenizer.eos_id)
     if not isinstance(tokenizer, HuggingFaceTokenizer):
         tokenizer.adds_bos = bool(settings.get("add_bos_token", True))
-    if not (
-        isinstance(tokenizer, HuggingFaceTokenizer) and tokenizer.adds_bos
-    ):  # or its file names the token
+    if not (isinstance(tokenizer, HuggingFaceTokenizer) and tokenizer.adds_bos):  # whose file names it
         tokenizer.bos_id = special("bos_token", tokenizer.bos_id)
     if bool(settings.get("add_bos_token", tokenizer.adds_bos)) != tokenizer.adds_bos:
         notice("tokenizer.json contradicts add_bos_token, and counts, as it does in transformers 5")
@@ -94,7 +92,7 @@ def tokenizer_contents(tokenizer: Tokenizer) -> dict[str, Any]:
     spellings = {
         name: None if token is None else tokenizer.spelling(token) for name, token in special.items()
     }
-    adds_bos = tokenizer.adds_bos and tokenizer.bos_id is not None
+    adds_bos = bool(tokenizer.prefix)
     if HuggingFaceTokenizer(data).adds_bos != adds_bos:
         library = tokenizers.Tokenizer.from_str(data.decode("utf-8-sig"))
         bos = {"id": "BOS", "ids": [tokenizer.bos_id], "tokens": [spellings["bos_token"]]}

@@ -20,6 +20,7 @@ from ..abi import MOST_QUERIES, SEGMENT, Floats, Heads, Ints, Job, Rows, Span, S
 from .language import as_floats, as_halves, as_words, inline, prefetch, read, round_up, row
 from .simd import (
     FLOAT_TILE_ROWS,
+    LARGEST_HALF,
     TILE_LANES,
     Vector,
     exp,
@@ -48,7 +49,7 @@ class Scratch(NamedTuple):
 
 
 def attention_kernels(cache_dtype: str) -> list[Callable[..., Any]]:
-    as_cached, limit = (as_halves, 65504.0) if cache_dtype == "f16" else (as_floats, math.inf)
+    as_cached, limit = (as_halves, LARGEST_HALF) if cache_dtype == "f16" else (as_floats, math.inf)
 
     @inline
     def keys_of(pages: Ints, heads: Heads, kv_head: int, position: int) -> Any:

@@ -3,6 +3,9 @@
 A job multiplies one tile (32 weight rows) by some tokens. Its sums stay in registers, a lane for each
 weight row and a vector row for each token, so a weight is loaded once for several tokens and an
 activation once for many weights.
+
+The product advances by 32 columns: one block, or one `part` of the K formats' wider blocks. A `run` is the
+columns under one scale, which are a whole part in every format but q6_k.
 """
 
 from collections.abc import Callable
@@ -111,10 +114,11 @@ def quantized_block(format: Format) -> tuple[Callable[..., Vector], Callable[...
         for i in range(8):
             four, run = codes(block, part * 8 + i, which_row, 1), part * runs + i // words_per_run
             for byte in range(4):
-                weight = (to_float(four >> 8 * byte & 255) - zero_point) * scale(block, run, which_row, 1)
-                store(
-                    out + 4 * i + byte, weight if zero_point else weight + minimum(block, run, which_row, 1)
-                )
+                code = (four >> (8 * byte)) & 255
+                weight = (to_float(code) - zero_point) * scale(block, run, which_row, 1)
+                if not zero_point:
+                    weight = weight + minimum(block, run, which_row, 1)
+                store(out + 4 * i + byte, weight)
 
     return multiply, decode
 
@@ -123,7 +127,7 @@ def matmul_kernels(format: Format) -> list[Callable[..., Any]]:
     multiply, decode = quantized_block(format) if format.quantized else float_block(format)
     many = INTEGER_TILE_ROWS if format.quantized else FLOAT_TILE_ROWS
     x_block = activation_words(format.run) if format.quantized else BLOCK
-    block_bytes, parts = format.block.itemsize, format.columns // BLOCK  # a part of a block is 32 columns
+    block_bytes, parts = format.block.itemsize, format.columns // BLOCK
 
     @inline
     def block_at(weight: Tiles, tile: int, index: int) -> Bytes:

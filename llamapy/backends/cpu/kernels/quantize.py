@@ -6,6 +6,7 @@ from ....quant import BLOCK
 from ..abi import ACTIVATION_SCALE, ACTIVATION_TERMS, Bytes, Floats, Job, Rows, activation_words
 from .language import as_bytes, as_halves, as_words, inline, row
 from .simd import (
+    LARGEST_HALF,
     ROUNDER,
     Vector,
     float_bits,
@@ -21,8 +22,6 @@ from .simd import (
     to_integer,
     where_less,
 )
-
-LARGEST_HALF = 65504.0
 
 _activation_words = inline(activation_words)
 

@@ -48,6 +48,7 @@ _WIDTH, TILE_LANES, FLOAT_TILE_ROWS, INTEGER_TILE_ROWS = {
     "portable": (4, 16, 2, 2),
 }[_SET]
 DOT_TAKES_FULL_BYTES = _SET == "avx512-vnni"  # see `dot_unsigned`
+LARGEST_HALF = 65504.0
 FETCH_DISTANCE = 6144  # bytes; see `fetch_ahead`
 
 _FLOATS, _INTS = ir.VectorType(ir.FloatType(), _WIDTH), ir.VectorType(I32, _WIDTH)

@@ -73,39 +73,40 @@ def unpacker(format: Format) -> Unpacker:
     @inline
     def q4(block: Bytes, i: int, row: int, lanes: int) -> Vector:
         """The low nibbles are the first 16 columns, and the high ones the rest."""
-        return words(block, i % 4, row, lanes) >> i // 4 * 4 & NIBBLES
+        return (words(block, i % 4, row, lanes) >> (i // 4 * 4)) & NIBBLES
 
     @inline
     def q5(block: Bytes, i: int, row: int, lanes: int) -> Vector:
         bits = words(block + fifth_bits_at, 0, row, lanes)
-        return q4(block, i, row, lanes) | (bits << 4 - i if i < 4 else bits >> i - 4) & FIFTH_BITS
+        lined_up = bits << (4 - i) if i < 4 else bits >> (i - 4)  # bit i of each byte is now its fifth
+        return q4(block, i, row, lanes) | (lined_up & FIFTH_BITS)
 
     @inline
     def q4_k(block: Bytes, i: int, row: int, lanes: int) -> Vector:
         """Of every 64 columns, the low nibbles are the first 32."""
-        return words(block, i // 16 * 8 + i % 8, row, lanes) >> i // 8 % 2 * 4 & NIBBLES
+        return (words(block, i // 16 * 8 + i % 8, row, lanes) >> (i // 8 % 2 * 4)) & NIBBLES
 
     @inline
     def q5_k(block: Bytes, i: int, row: int, lanes: int) -> Vector:
         """Each byte of the high bits has one bit for each of the eight runs."""
-        bits = words(block + high_bits_at, i % 8, row, lanes) >> i // 8
-        return q4_k(block, i, row, lanes) | bits << 4 & FIFTH_BITS
+        bits = words(block + high_bits_at, i % 8, row, lanes) >> (i // 8)
+        return q4_k(block, i, row, lanes) | ((bits << 4) & FIFTH_BITS)
 
     @inline
     def q6_k(block: Bytes, i: int, row: int, lanes: int) -> Vector:
         """Of every 128 columns, the low nibbles are the first 64, and a byte of high bits serves four."""
-        low = words(block, i // 32 * 16 + i % 16, row, lanes) >> i // 16 % 2 * 4
-        high = words(block + high_bits_at, i // 32 * 8 + i % 8, row, lanes) >> i // 8 % 4 * 2
-        return low & NIBBLES | high << 4 & 0x30303030
+        low = words(block, i // 32 * 16 + i % 16, row, lanes) >> (i // 16 % 2 * 4)
+        high = words(block + high_bits_at, i // 32 * 8 + i % 8, row, lanes) >> (i // 8 % 4 * 2)
+        return (low & NIBBLES) | ((high << 4) & 0x30303030)
 
     @inline
     def six_bit_factor(block: Bytes, word: int, run: int, row: int, lanes: int) -> Vector:
         """Word 0 is for scales and 1 for minimums. The first four runs have a byte's low six bits each.
         The others have those bytes' top two bits, above a nibble of word 2."""
-        byte = words(block + factors_at, word, row, lanes) >> run % 4 * 8
-        nibble = words(block + factors_at, 2, row, lanes) >> run % 4 * 8 + word * 4
+        byte = words(block + factors_at, word, row, lanes) >> (run % 4 * 8)
+        nibble = words(block + factors_at, 2, row, lanes) >> (run % 4 * 8 + word * 4)
         late = -(run // 4)  # all ones or none: around a branch, the compiler would spill the sums
-        return to_float(byte & (63 & ~late) | nibble & (15 & late) | byte >> 2 & (48 & late))
+        return to_float((byte & (63 & ~late)) | (nibble & (15 & late)) | ((byte >> 2) & (48 & late)))
 
     @inline
     def k_scale(block: Bytes, run: int, row: int, lanes: int) -> Vector:
@@ -117,7 +118,7 @@ def unpacker(format: Format) -> Unpacker:
 
     @inline
     def q6_k_scale(block: Bytes, run: int, row: int, lanes: int) -> Vector:
-        byte = words(block + factors_at, run // 4, row, lanes) >> run % 4 * 8 & 255
+        byte = (words(block + factors_at, run // 4, row, lanes) >> (run % 4 * 8)) & 255
         return scale(block, run, row, lanes) * (to_float(byte ^ 128) - 128.0)  # the factor is signed
 
     return {
