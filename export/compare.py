@@ -22,8 +22,8 @@ from llamapy.formats.checkpoint import Checkpoint
 from llamapy.formats.locate import open_checkpoint
 from llamapy.formats.naming import META
 from llamapy.graph import Graph
-from llamapy.kv_cache import Entry
-from llamapy.model import RunState, forward
+from llamapy.kv_cache import Batch, Chunk, KVCache, Sequence
+from llamapy.model import RunState, cache_layers, forward
 from llamapy.progress import printable
 
 PROMPT = "Once upon a time, there was a little girl who lived in a house at the edge of a forest."
@@ -74,10 +74,16 @@ def pytorch_stages(source: Checkpoint, tokens: list[int]) -> list[np.ndarray]:
 
 def llamapy_stages(model: llamapy.Model, tokens: list[int]) -> list[np.ndarray]:
     """Later tensors reuse a layer's memory, so each stage comes from running the graph up to there."""
-    graph, state = Graph(), RunState.create(model.config, model.weights.layers[0].wq.format.name, len(tokens))
+    sequence, cache = (
+        Sequence(tokens),
+        KVCache(cache_layers(model.config, model.weights.layers[0].wq.format.name)),
+    )
+    cache.reserve(sequence, len(tokens))
+    graph, state = (
+        Graph(),
+        RunState(Batch(len(tokens), [Chunk(sequence, 0, len(tokens), range(len(tokens)))]), cache),
+    )
     forward(graph, model.config, model.weights, state)
-    state.batch.entries = [Entry(token, position, 0, True) for position, token in enumerate(tokens)]
-    state.kv_cache.reserve(0, len(tokens))
     residuals = [index for index, node in enumerate(graph.nodes) if node.operation == "add"]  # two in a layer
     stages = []
     for last in 0, *residuals[1::2], len(graph.nodes) - 1:

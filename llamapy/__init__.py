@@ -1,19 +1,37 @@
 """LLaMA inference in Python: clear to read, fast on a CPU."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from .errors import Error
+from .errors import CacheFull, Error
 
 if TYPE_CHECKING:
-    from .api import Completion, Model, Perplexity, Stream, export, load
+    from .api import Model, Session, export, load
+    from .perplexity import Perplexity
+    from .sampler import Logprob
+    from .sequences import Cache, Entry
+    from .stream import Completion, Stream
 
-__all__ = ["Completion", "Error", "Model", "Perplexity", "Stream", "export", "load"]
+_HOMES = {"Logprob": "sampler", "Entry": "sequences"}  # `api` has the others
+
+__all__ = [
+    "Cache",
+    "CacheFull",
+    "Completion",
+    "Entry",
+    "Error",
+    "Logprob",
+    "Model",
+    "Perplexity",
+    "Session",
+    "Stream",
+    "export",
+    "load",
+]
 
 
 def __getattr__(name: str) -> Any:
     """Import on first use, so that the command line is in charge of Ctrl-C before the slow imports."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from . import api
-
-    return getattr(api, name)
+    return getattr(import_module(f".{_HOMES.get(name, 'api')}", __name__), name)

@@ -1,69 +1,48 @@
 """What programs call: `load`, the `Model` that it returns, and `export`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from functools import cached_property, partial
 from itertools import product
-from numbers import Integral, Number
+from numbers import Number
 from pathlib import Path
-from typing import Any, Self, overload
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, overload
 
 import numpy as np
 
-from .backends.cpu.cores import usable_cores
+from .chat import Conversation, Message, chat_defaults, checked_messages
 from .convert import choose_formats, converted, load_weights
-from .engine import Engine, Request
+from .engine import Engine
 from .errors import Error
 from .exporting import Exported, export_checkpoint
+from .formats import llama2c
 from .formats.checkpoint import Checkpoint
 from .formats.locate import PathLike, open_checkpoint
 from .formats.targets import TARGETS
+from .model import cache_layers
+from .options import OPTION_NAMES, Options, whole_number
 from .perplexity import Perplexity, cut_into_windows, measure
 from .progress import Progress, no_progress
-from .sampler import Sampler
+from .request import Generation
+from .resources import choose_cache, choose_context, choose_threads
+from .sampler import Sampler, Workspace
+from .schema import Schemas
+from .sequences import Cache
+from .stream import Completion, Stream
 from .tokenizer import TextStream
 from .tokenizer.base import checked_ids
 
+if TYPE_CHECKING:
+    from .template import ChatTemplate
+
 Prompt = str | Sequence[int]
 
-SMALL_MODEL_BYTES = 2 << 20  # below this, handing work to another core takes longer than the work
-MOST_THREADS = 1024
 MOST_CHARACTERS_PER_TOKEN = 256  # above any real vocabulary's longest piece
 
 
-@dataclass(frozen=True)
-class Completion:
-    """The new part of a text."""
-
-    text: str
+class Session(NamedTuple):
     tokens: list[int]
-    finish_reason: str  # "stop" or "length"
-
-
-class Stream(Iterator[str]):
-    """Text as it is generated. Closing or dropping the stream cancels the rest."""
-
-    def __init__(self, engine: Engine, request: Request) -> None:
-        self._engine, self._request, self._prompt_length = engine, request, len(request.tokens)
-        engine.submit(request)
-
-    def __next__(self) -> str:
-        if piece := self._engine.next_piece(self._request):
-            return piece
-        raise StopIteration
-
-    def close(self) -> None:
-        self._request.cancel()
-
-    __del__ = close
-
-    @property
-    def tokens(self) -> list[int]:
-        return self._request.tokens[self._prompt_length :]
-
-    @property
-    def finish_reason(self) -> str | None:
-        return self._request.finish_reason
+    messages: list[Message] | None
 
 
 def load(
@@ -73,12 +52,15 @@ def load(
     context: int | None = None,
     quantize: str | None = None,
     *,
+    cache_memory: int | str | None = None,
     progress: Progress = no_progress,
 ) -> "Model":
     """Open a `.bin`, GGUF or PyTorch file, a Hugging Face or Meta folder, or a hub id."""
     if quantize not in (None, "q8_0", "q4_0"):
         raise Error(f"quantize is {quantize!r}, but must be 'q8_0' or 'q4_0'")
-    return Model(open_checkpoint(source, tokenizer, progress), threads, context, quantize, progress)
+    return Model(
+        open_checkpoint(source, tokenizer, progress), threads, context, quantize, cache_memory, progress
+    )
 
 
 def export(
@@ -103,16 +85,6 @@ def export(
     )
 
 
-def choose_threads(threads: int | None, weight_bytes: int) -> int:
-    if threads is None:
-        return 1 if weight_bytes < SMALL_MODEL_BYTES else usable_cores()
-    return _whole_number("threads", threads, 1, MOST_THREADS)
-
-
-def choose_context(context: int | None, trained: int) -> int:
-    return trained if context is None else _whole_number("context", context, 1, trained)
-
-
 class Model:
     """A loaded model. Threads may share it, and their requests then run in one batch."""
 
@@ -122,62 +94,107 @@ class Model:
         threads: int | None,
         context: int | None,
         quantize: str | None,
+        cache_memory: int | str | None,
         progress: Progress,
     ) -> None:
         source = converted(source, choose_formats(source, quantize))
-        self.config, self.tokenizer = source.config, source.tokenizer
-        self.context = choose_context(context, self.config.seq_len)
-        self.threads = choose_threads(threads, sum(t.format.nbytes(t.shape) for t in source.tensors.values()))
+        self.config, self.tokenizer, self.metadata = source.config, source.tokenizer, source.metadata
+        weight_bytes = sum(tensor.format.nbytes(tensor.shape) for tensor in source.tensors.values())
+        layers = cache_layers(self.config, source.tensors["layers.0.wq"].format.name)
+        cache = choose_cache(cache_memory, layers, weight_bytes)
+        self.context = choose_context(context, self.config.seq_len, cache)
+        self.threads = choose_threads(threads, weight_bytes)
         self.weights = load_weights(source, progress)
-        self._stop_ids = frozenset(source.stop_ids)
-        engine = Engine(self.config, self.weights, self.tokenizer.vocab_size, self.threads)
-        self._engine: Engine | None = engine
+        self._stop_ids = frozenset([*source.stop_ids, *self.tokenizer.end_ids()])
+        self._engine: Engine | None = Engine(self.config, self.weights, cache, self.threads)
+        self._workspace = Workspace(self.tokenizer.vocab_size)
+        self._cache = Cache(self._engine, self.context)
+        self._schemas: dict[frozenset[int], Schemas] = {}  # by the tokens that end a reply
 
     @overload
     def generate(self, prompt: Prompt, *arguments: Any, **options: Any) -> Completion: ...
     @overload
     def generate(self, prompt: list[Prompt], *arguments: Any, **options: Any) -> list[Completion]: ...
     def generate(self, prompt: Any, *arguments: Any, **options: Any) -> Any:
-        """Continue a prompt, or a list of prompts as one batch. The options are those of `stream`."""
+        """Continue a prompt, or a list of prompts as one batch. The options are the fields of `Options`."""
         many = isinstance(prompt, list | tuple) and not (prompt and isinstance(prompt[0], Number))
-        with ExitStack() as stack:
-            streams = [
-                stack.enter_context(closing(self.stream(one, *arguments, **options)))
-                for one in (prompt if many else [prompt])
-            ]
-            done = [Completion("".join(s), s.tokens, str(s.finish_reason)) for s in streams]
+        done = _complete(lambda one: self.stream(one, *arguments, **options), prompt if many else [prompt])
         return done if many else done[0]
 
-    def stream(
-        self,
-        prompt: Prompt,
-        max_tokens: int | None = 256,
-        temperature: float = 1.0,
-        top_p: float = 0.9,
-        seed: int | None = None,
-        stop: str | Sequence[str] = (),
-        ignore_eos: bool = False,
-    ) -> Stream:
+    def stream(self, prompt: Prompt, *arguments: Any, **options: Any) -> Stream:
         """The continuation, in strings that join to `generate`'s text."""
-        stop = [stop] if isinstance(stop, str) else list(stop or ())
-        if not all(isinstance(string, str) and string for string in stop):
-            raise Error("each stop string must be a string, and not empty")
-        tokens = self.prompt_tokens(prompt)
-        limit = self.context + 1  # the last position's logits still give a token, which is never fed back
-        if max_tokens is not None:
-            limit = min(limit, len(tokens) + _whole_number("max_tokens", max_tokens, 0))
-        sampler, text = Sampler(temperature, top_p, seed), TextStream(self.tokenizer, tokens, stop)
-        request = Request(tokens, limit, sampler, frozenset() if ignore_eos else self._stop_ids, text)
-        return Stream(self._open_engine(), request)
+        return self._start(self.prompt_tokens(prompt), Options(*arguments, **options), self._stop_ids)
+
+    @overload
+    def chat(self, messages: Sequence[Message], *arguments: Any, **options: Any) -> Completion: ...
+    @overload
+    def chat(self, messages: list[list[Message]], *arguments: Any, **options: Any) -> list[Completion]: ...
+    def chat(self, messages: Any, *arguments: Any, **options: Any) -> Any:
+        """The assistant's next message, or that of each conversation in a list."""
+        many = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
+        done = _complete(
+            lambda one: self.stream_chat(one, *arguments, **options), messages if many else [messages]
+        )
+        return done if many else done[0]
+
+    def stream_chat(
+        self,
+        messages: Sequence[Message],
+        *arguments: Any,
+        template_variables: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> Stream:
+        defaults = chat_defaults(self.metadata.get("generation_config"))
+        unset = {name: defaults[name] for name in OPTION_NAMES[len(arguments) :] if name in defaults}
+        checked = Options(*arguments, **unset | options)
+        conversation = self._conversation(messages, template_variables)
+        stop_ids = self._stop_ids | self.chat_template.end_of_turn
+        return self._start(self._startable(conversation.prompt()), checked, stop_ids, conversation)
+
+    def chat_tokens(
+        self, messages: Sequence[Message], template_variables: Mapping[str, Any] | None = None
+    ) -> list[int]:
+        """The ids that `chat` starts from."""
+        return self._conversation(messages, template_variables).prompt()
+
+    @cached_property
+    def chat_template(self) -> "ChatTemplate":
+        from .template import LLAMA_2, ChatTemplate  # Jinja is slow to import
+
+        source = self.metadata.get("chat_template")
+        if not (source or self.metadata.get("origin") == llama2c.ORIGIN):
+            raise Error("this model has no chat template; `llamapy run` and `generate` continue a prompt")
+        return ChatTemplate(source or LLAMA_2, self.tokenizer)
+
+    @property
+    def cache(self) -> Cache:
+        self._open_engine()
+        return self._cache
+
+    @property
+    def fingerprint(self) -> str:
+        """A hash of the weights, and of the settings that they are computed with."""
+        return self._open_engine().fingerprint
+
+    def save_session(self, path: PathLike, prompt: Prompt, messages: Sequence[Message] | None = None) -> None:
+        """Save a text's keys and values, computing those that are not in the cache."""
+        if not isinstance(prompt, str):  # a reply that fills the context has one token more than fits
+            prompt = checked_ids(prompt, self.config.vocab_size)
+            prompt = prompt[:-1] if len(prompt) == self.context + 1 else prompt
+        with closing(Cache(self._open_engine(), self.context)) as cache:
+            cache.assign(0, self.prompt_tokens(prompt))
+            cache.save(0, path, messages)
+
+    def load_session(self, path: PathLike) -> Session:
+        """Put saved keys and values in the cache, where any prompt that starts alike finds them."""
+        with closing(Cache(self._open_engine(), self.context)) as cache:
+            messages = cache.load(0, path)
+            return Session(cache.tokens(0), messages)
 
     def logits(self, token_ids: Sequence[int]) -> np.ndarray:
         """float32, (len(token_ids), vocab_size): row i scores the token that follows the first i + 1."""
         tokens = self._checked(token_ids)
-        logits = np.empty((len(tokens), self.config.vocab_size), np.float32)
-        with closing(self._open_engine().logit_rows(tokens)) as rows:
-            for index, row in enumerate(rows):
-                logits[index] = row
-        return logits
+        return self._open_engine().score(tokens, len(tokens))
 
     def perplexity(
         self,
@@ -190,8 +207,8 @@ class Model:
     ) -> Perplexity:
         """Score a text in separate chunks of `context` tokens, and compare with a reference model."""
         longest = min(self.context, (against or self).context)
-        context = _whole_number("context", min(512, longest) if context is None else context, 3, longest)
-        chunks = None if chunks is None else _whole_number("chunks", chunks, 1)
+        context = whole_number("context", min(512, longest) if context is None else context, 3, longest)
+        chunks = None if chunks is None else whole_number("chunks", chunks, 1)
         windows = cut_into_windows(self.tokenizer, text, context, chunks)
         if against and cut_into_windows(against.tokenizer, text, context, chunks) != windows:
             raise Error("the two models tokenise this text differently, so their predictions do not compare")
@@ -208,22 +225,51 @@ class Model:
                     f"the prompt has {len(prompt):,} characters, but the context holds {self.context} tokens"
                 )
             prompt = self.tokenizer.encode(prompt, bos=self.tokenizer.adds_bos or not prompt)
-        tokens = self._checked(prompt)
-        if not tokens:
-            raise Error("the prompt has no tokens, and no BOS to start from; give a prompt")
-        return tokens
+        return self._startable(prompt)
 
     def close(self) -> None:
         if self._engine:
             self._engine.close()
             self._engine = None
-            del self.weights
+            del self.weights, self._cache
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _start(
+        self, prompt: list[int], options: Options, stop_ids: frozenset[int], chat: Conversation | None = None
+    ) -> Stream:
+        engine, count, constraint = self._open_engine(), self.tokenizer.vocab_size, None
+        checked_ids(options.logit_bias or (), count)
+        if options.json_schema is not None:
+            if stop_ids not in self._schemas:
+                self._schemas[stop_ids] = Schemas(self.tokenizer, stop_ids)
+            constraint = self._schemas[stop_ids].constraint(options.json_schema)
+        elif options.ignore_eos:
+            stop_ids = frozenset()
+        sampler = Sampler(options, prompt, self._workspace, constraint)
+        text = TextStream(
+            self.tokenizer, [] if chat else prompt, options.stop
+        )  # a reply is a text of its own
+        shorten = chat.shorten if chat else None
+        request = Generation(prompt, options, sampler, text, stop_ids, self.context, count, shorten)
+        return Stream(engine, request, chat)
+
+    def _conversation(self, messages: Sequence[Message], variables: Mapping[str, Any] | None) -> Conversation:
+        if not isinstance(variables, Mapping | None):
+            raise Error("template_variables must map names to values")
+        longest = self.context * MOST_CHARACTERS_PER_TOKEN
+        encode = partial(self.chat_template.encode, variables=variables or {}, longest=longest)
+        return Conversation(checked_messages(messages), encode, self.context)
+
+    def _startable(self, token_ids: Sequence[int]) -> list[int]:
+        tokens = self._checked(token_ids)
+        if not tokens:
+            raise Error("the prompt has no tokens, and no BOS to start from; give a prompt")
+        return tokens
 
     def _checked(self, token_ids: Sequence[int]) -> list[int]:
         """Kernels check no bounds, so every token passes through here."""
@@ -240,8 +286,8 @@ class Model:
         return self._engine
 
 
-def _whole_number(name: str, value: Any, least: int, most: int | None = None) -> int:
-    if not isinstance(value, Integral) or int(value) < least or (most is not None and int(value) > most):
-        allowed = f"from {least} up" if most is None else f"from {least} to {most}"
-        raise Error(f"{name} is {value!r}, but must be a whole number {allowed}")
-    return int(value)
+def _complete(start: Callable[[Any], Stream], prompts: Sequence[Any]) -> list[Completion]:
+    """All start before any is read, which makes them one batch. An error cancels the rest."""
+    with ExitStack() as stack:
+        streams = [stack.enter_context(closing(start(prompt))) for prompt in prompts]
+        return [stream.result() for stream in streams]

@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from .backends.cpu.cores import usable_cores
+from .backends.cpu.machine import usable_cores
 from .backends.cpu.native import load_libraries
 from .errors import Error
 from .files import Part

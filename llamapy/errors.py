@@ -1,4 +1,4 @@
-"""The one exception that a caller can cause, and the check that settings from a file go through."""
+"""The exceptions that a caller can cause, and the check that settings from a file go through."""
 
 from dataclasses import fields
 from typing import Any
@@ -6,6 +6,10 @@ from typing import Any
 
 class Error(Exception):
     """Bad input. The message is one line that names the cause and, where there is one, the remedy."""
+
+
+class CacheFull(Error):
+    """The KV cache has too few free pages."""
 
 
 def check_fields(settings: Any) -> None:

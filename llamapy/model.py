@@ -109,15 +109,14 @@ class RunState:
     batch: Batch  # the tokens of this step
     kv_cache: KVCache  # all that the model remembers of earlier ones
 
-    @classmethod
-    def create(cls, config: Config, weight_format: str, batch_capacity: int) -> "RunState":
-        # Halves are as precise as any narrower weights deserve, and attention reads them twice as fast.
-        dtype = "f32" if weight_format == F32.name else "f16"
-        layers = [
-            CacheLayer(index, config.n_kv_heads, config.head_size, dtype, config.sliding_window)
-            for index in range(config.n_layers)
-        ]
-        return cls(Batch(batch_capacity), KVCache(layers))
+
+def cache_layers(config: Config, weight_format: str) -> list[CacheLayer]:
+    # Halves are as precise as any narrower weights deserve, and attention reads them twice as fast.
+    dtype = "f32" if weight_format == F32.name else "f16"
+    return [
+        CacheLayer(index, config.n_kv_heads, config.head_size, dtype, config.sliding_window)
+        for index in range(config.n_layers)
+    ]
 
 
 def forward(g: Graph, config: Config, weights: TransformerWeights, state: RunState) -> Tensor:

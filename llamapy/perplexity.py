@@ -9,7 +9,7 @@ import numpy as np
 
 from .errors import Error
 from .progress import Progress
-from .sampler import NOT_FINITE
+from .sampler import log_softmax
 from .tokenizer import Tokenizer
 
 Scorer = Callable[[list[int], int], Generator[np.ndarray, None, None]]  # as `Engine.logit_rows`
@@ -56,10 +56,10 @@ def measure(
         with ExitStack() as stack:
             rows = [stack.enter_context(closing(m(window[:-1], first))) for m in (model, reference) if m]
             for target, *logits in zip(window[first + 1 :], *rows, strict=True):
-                ours = _log_softmax(logits[0])
+                ours = log_softmax(logits[0])
                 losses.append(-float(ours[target]))
                 if reference:
-                    theirs = _log_softmax(logits[1])
+                    theirs = log_softmax(logits[1])
                     reference_losses.append(-float(theirs[target]))
                     agreements.append(ours.argmax() == theirs.argmax())
                     ours, theirs = ours[: len(theirs)], theirs[: len(ours)]  # either may have spare rows
@@ -72,13 +72,6 @@ def measure(
         return Perplexity(perplexity, uncertainty, len(windows), len(losses))
     comparison = _exp_of_mean(reference_losses), float(np.mean(divergences)), float(np.mean(agreements))
     return Perplexity(perplexity, uncertainty, len(windows), len(losses), *comparison)
-
-
-def _log_softmax(logits: np.ndarray) -> np.ndarray:
-    if not math.isfinite(largest := logits.max()):
-        raise Error(NOT_FINITE)
-    shifted = logits - largest
-    return shifted - np.log(np.exp(shifted).sum())
 
 
 def _exp_of_mean(losses: list[float]) -> float:

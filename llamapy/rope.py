@@ -16,6 +16,17 @@ def plain_frequencies(theta: float, head_size: int) -> np.ndarray:
     return theta ** -(np.arange(0, head_size, 2) / head_size)
 
 
+def turned(keys: np.ndarray, deltas: np.ndarray, frequencies: np.ndarray) -> np.ndarray:
+    """Cached keys, (tokens, layers, heads, head_size), as if each stood `deltas[token]` positions later.
+
+    Turns add up, and to turn a pair is to multiply it, as a complex number, by e^(i angle).
+    """
+    pairs = np.ascontiguousarray(keys, np.float32).view(np.complex64)
+    turns = np.exp(1j * deltas[:, None, None, None] * frequencies).astype(np.complex64)
+    largest = np.finfo(keys.dtype).max
+    return (pairs * turns).view(np.float32).clip(-largest, largest)
+
+
 def yarn_magnitude(factor: float, strength: float = 1.0) -> float:
     return 1 + 0.1 * strength * math.log(max(factor, 1))
 

@@ -2,7 +2,7 @@ import os
 from pathlib import Path
 
 import pytest
-from support import SMOLLM, build_hf_model, build_llama2c_model, build_llama_2
+from support import SMOLLM, TEMPLATE, build_hf_model, build_llama2c_model, build_llama_2
 
 import llamapy
 from llamapy.backends.cpu.target import current_target
@@ -51,6 +51,18 @@ def smollm():
 def tiny(tmp_path_factory):
     """A random Hugging Face model in which no width is a multiple of a block."""
     return build_hf_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tiny_chat(tmp_path_factory):
+    folder = build_hf_model(tmp_path_factory.mktemp("chat"))
+    (folder / "chat_template.jinja").write_text(TEMPLATE)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_window(tmp_path_factory):
+    return build_hf_model(tmp_path_factory.mktemp("window"), "bfloat16", family="Mistral", sliding_window=70)
 
 
 @pytest.fixture(scope="session")

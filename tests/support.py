@@ -6,6 +6,7 @@ import random
 import struct
 import subprocess
 import sys
+from collections import Counter
 from copy import deepcopy
 from pathlib import Path
 
@@ -13,6 +14,10 @@ import numpy as np
 
 ROOT = Path(__file__).parents[1]
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TEMPLATE = (
+    "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>\n{% endfor %}"
+    "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
+)
 AWKWARD = [
     "",
     " ",
@@ -181,6 +186,37 @@ def mean_kl(reference, logits):
 
 def random_tokens(count, vocab_size=256, seed=0):
     return np.random.default_rng(seed).integers(vocab_size, size=count).tolist()
+
+
+def load_with_pages(source, pages, **options):
+    import llamapy
+    from llamapy.backends.cpu.pages import page_bytes
+
+    layers = llamapy.load(source, **options)._engine.cache.layers
+    return llamapy.load(source, cache_memory=pages * page_bytes(layers), **options)
+
+
+def check_pages(model):
+    """Every page is held, idle or free, and the counts are right."""
+    cache = model._engine.cache
+    held = Counter(page for sequence in cache.sequences for page in sequence.pages[sequence.dropped :])
+    assert cache.holders == [held[page] for page in range(len(cache.holders))]
+    assert sorted([*held, *cache.idle, *cache.free]) == list(range(len(cache.holders)))
+    assert len(cache.holders) <= cache.limit
+    assert all(map(cache.index.length, cache.idle))
+    assert not any(map(cache.index.length, cache.free))
+
+
+def record_steps(model):
+    """A list that gets the lengths of each step's chunks."""
+    steps, forward = [], model._engine.forward
+
+    def recording(chunks):
+        steps.append([chunk.stop - chunk.start for chunk in chunks])
+        return forward(chunks)
+
+    model._engine.forward = recording
+    return steps
 
 
 def random_blocks(name, rows, columns, size=1.0):

@@ -56,10 +56,7 @@ def test_two_streams_may_take_turns(model):
 
 def test_a_dropped_stream_frees_its_pages(model):
     next(model.stream(random_tokens(100), **SEEDED))
-    model._engine.step()
-    cache = model._engine.state.kv_cache
-    assert not cache.tables
-    assert len(cache.free_pages) == cache.page_count
+    assert model.cache.used_pages == 0
 
 
 def test_stopping(model):
@@ -84,7 +81,7 @@ def test_the_end_of_the_context(tiny, length, new):
 def test_a_huge_context_takes_memory_only_as_it_is_used(tmp_path):
     model = llamapy.load(build_hf_model(tmp_path, max_position_embeddings=2**30))
     model.generate("a", **SEEDED)
-    assert model._engine.state.kv_cache.page_count == 2
+    assert len(model._engine.cache.holders) == 2
 
 
 @pytest.mark.parametrize(

@@ -134,13 +134,6 @@ def test_perplexity(tmp_path, tiny, model):
     assert f"{report['kl_divergence']:.6f}".encode() in llamapy_command("perplexity", tiny, *arguments).stdout
 
 
-@pytest.mark.parametrize("arguments", [["chat", "m.bin"], ["m.bin", "-m", "chat"]])
-def test_chat_is_refused(arguments):
-    result = llamapy_command(*arguments)
-    (line,) = result.stderr.decode().splitlines()
-    assert (result.returncode, "llamapy run" in line) == (2, True)
-
-
 def test_a_hub_id_runs_directly(smollm):
     result = llamapy_command(SMOLLM, "-i", "The capital of France is", "-t", 0, "--stop", ".")
     assert result.stdout == b"The capital of France is Paris\n"

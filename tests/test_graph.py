@@ -7,7 +7,6 @@ import pytest
 
 from llamapy import Error
 from llamapy.graph import Graph, Node, Tensor
-from llamapy.kv_cache import PAGE, KVCache
 from llamapy.planner import plan_buffers
 from llamapy.quant import F32, Matrix
 
@@ -42,22 +41,3 @@ def test_a_chain_needs_two_buffers_however_long():
     for _ in range(100):
         x = graph.add(x, x)
     assert plan_buffers(graph.nodes).size == 128
-
-
-@pytest.mark.parametrize("seed", range(10))
-def test_pages_are_neither_shared_nor_lost(seed):
-    rng, cache, lengths, peak = random.Random(seed), KVCache([]), {}, 0
-    for _ in range(300):
-        sequence = rng.randrange(6)
-        if rng.random() < 0.3:
-            cache.release(sequence)
-            lengths.pop(sequence, None)
-        else:
-            lengths[sequence] = lengths.get(sequence, 0) + rng.randrange(1, 50)
-            cache.reserve(sequence, lengths[sequence])
-        assert {s: len(table) for s, table in cache.tables.items()} == {
-            s: -(-n // PAGE) for s, n in lengths.items()
-        }
-        used = [page for table in cache.tables.values() for page in table]
-        peak = max(peak, len(used))
-        assert sorted(used + cache.free_pages) == list(range(peak))

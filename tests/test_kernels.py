@@ -10,7 +10,7 @@ from llamapy.backends.cpu.backend import CpuBackend
 from llamapy.convert import encode
 from llamapy.formats.targets import DTYPES
 from llamapy.graph import Graph
-from llamapy.kv_cache import Batch, CacheLayer, Entry, KVCache
+from llamapy.kv_cache import Batch, CacheLayer, Chunk, KVCache, Sequence
 from llamapy.quant import F32, FORMATS, Matrix, padded, tile, untile
 
 
@@ -31,8 +31,9 @@ def random_matrix(format, rows, columns):
 def compute(define, *inputs, cache=None, threads=2):
     """Run `define(graph, batch, *tensors)` on arrays, which go in as embedding tables."""
     cache, count = KVCache([cache or CacheLayer(0, 1, 2, "f32")]), len(inputs[0])
-    graph, batch = Graph(), Batch(count, [Entry(i, i, 0, True) for i in range(count)])
-    cache.reserve(0, count)
+    sequence = Sequence(list(range(count)))
+    graph, batch = Graph(), Batch(count, [Chunk(sequence, 0, count, range(count))])
+    cache.reserve(sequence, count)
     result = define(graph, batch, *(graph.embed(matrix(x), batch) for x in inputs))
     return CpuBackend(graph, result, batch, cache, threads).run()
 

@@ -8,7 +8,7 @@ import pytest
 from support import build_llama2c_model, llamapy_command, random_tokens, tokenizer_bin
 
 import llamapy
-from llamapy.sampler import Random, Sampler, Workspace
+from llamapy.sampler import Random
 
 
 @pytest.mark.parametrize("name", ["stories260K.bin", "stories260K_v1.bin"])
@@ -62,43 +62,3 @@ def test_zero_is_a_real_seed():
     coins = [[random.coin() for _ in range(5)] for random in (Random(0), Random(0), Random(None))]
     assert coins[0] == coins[1] != coins[2]
     assert len(set(coins[0])) == 5
-
-
-def plain_sample(logits, temperature, top_p, coin):
-    p = np.exp((logits.astype(float) - logits.max()) / temperature)
-    p /= p.sum()
-    order = np.arange(len(p))
-    if 0 < top_p < 1:
-        order = np.argsort(-p, kind="stable")
-        order = order[: np.searchsorted(p[order].cumsum(), top_p, side="right") + 1]
-    return order[np.searchsorted(p[order].cumsum(), coin * p[order].sum(), side="right")]
-
-
-@pytest.mark.parametrize("top_p", [0, 0.01, 0.5, 0.9, 1])
-@pytest.mark.parametrize("temperature", [0.01, 0.7, 3])
-def test_the_sampler_draws_from_the_nucleus(temperature, top_p):
-    rng, workspace = np.random.default_rng(0), Workspace(77)
-    sampler, coins = Sampler(temperature, top_p, 5), Random(5)
-    for _ in range(200):
-        logits = rng.normal(0, 3, 77).round().astype(np.float32)  # with ties
-        logits[3] = -np.inf
-        assert sampler.sample(logits, workspace) == plain_sample(logits, temperature, top_p, coins.coin())
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_softmax_rounds_as_run_c_s_running_sum_does(instruction_set, seed):
-    logits, workspace = np.random.default_rng(seed).normal(0, 2, 32001).astype(np.float32), Workspace(32001)
-    logits[100 * seed] = 18
-    Sampler(1, 0.9, 1).sample(logits, workspace)
-    weights = np.exp(logits - 18)
-    assert weights.cumsum()[-1] != pytest.approx(weights.sum(dtype=float), rel=1e-4)
-    np.testing.assert_allclose(workspace.probabilities[:32001], weights / weights.cumsum()[-1], rtol=1e-6)
-
-
-def test_sampler_edges():
-    workspace, flat = Workspace(8), np.zeros(8, np.float32)
-    assert Sampler(0, 0.9, 1).sample(np.float32([0, 2, 2, 1]), workspace) == 1
-    assert Sampler(1e-20, 0.9, 1).sample(np.float32([0, 2, 3, 1]), workspace) == 2
-    assert Sampler(1, 1e-6, 1).sample(flat, workspace) == 0  # no token reaches the cutoff
-    with pytest.raises(llamapy.Error, match="NaN"):
-        Sampler(1, 0.9, 1).sample(np.float32([0, np.nan, 1]), workspace)

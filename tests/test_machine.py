@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from support import llamapy_command
 
-from llamapy.backends.cpu.cores import usable_cores
+from llamapy.backends.cpu.machine import usable_cores, usable_memory
 
 
 def run(model, cache, **variables):
@@ -82,3 +82,12 @@ def test_usable_cores(tmp_path, monkeypatch, files, cores):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(content + "\n")
     assert usable_cores(tmp_path) == cores
+
+
+@pytest.mark.parametrize("limit", ["max", "1000000", str(2**62)])
+def test_usable_memory(tmp_path, limit):
+    for name, content in {"proc/self/cgroup": "0::/pod/box", "sys/fs/cgroup/pod/memory.max": limit}.items():
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_text(content + "\n")
+    machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    assert usable_memory(tmp_path) == (1000000 if limit == "1000000" else machine)

@@ -1,5 +1,6 @@
 """The forward pass against `transformers`, and against itself however the work is cut."""
 
+import itertools
 import json
 import random
 
@@ -8,8 +9,8 @@ import pytest
 from support import FAMILIES, build_hf_model, edit_json, mean_kl, random_tokens, reference_logits
 
 import llamapy
+from llamapy import Entry
 from llamapy.formats.targets import DTYPES
-from llamapy.kv_cache import Entry
 from llamapy.rope import LLAMA3_TURNS, RopeScaling
 
 
@@ -20,11 +21,12 @@ def load_as(source, dtype, folder, **options):
 
 def in_pieces(model, tokens, sizes, neighbour=()):
     """Logits from steps of the given sizes, each shared with a token of another sequence."""
-    engine, rows, neighbour = model._engine, [], iter(enumerate(neighbour))
+    rows, neighbour = [], enumerate(neighbour)
+    model.cache.clear()
     while len(rows) < len(tokens):
         positions = range(len(rows), len(tokens))[: next(sizes)]
-        other = [Entry(token, position, 2, False) for position, token in [next(neighbour, (0, 0))]]
-        rows += list(engine._forward(other + [Entry(tokens[p], p, 1, True) for p in positions]).copy())
+        other = [Entry(token, position, 2, False) for position, token in itertools.islice(neighbour, 1)]
+        rows += list(model.cache.decode(other + [Entry(tokens[p], p, 1, True) for p in positions]))
     return np.array(rows)
 
 

@@ -32,7 +32,7 @@ def test_the_second_half_of_each_chunk_is_scored(request, source, context):
     assert result.reference_perplexity == pytest.approx(np.exp(np.mean(losses)), rel=1e-4)
     assert result.kl_divergence == pytest.approx(np.mean(divergences), rel=1e-3)
     assert model.perplexity(TEXT, context, 3).perplexity == result.reference_perplexity
-    assert not model._engine.state.kv_cache.tables
+    assert model.cache.used_pages == 0
 
 
 def test_a_model_against_itself(tiny):

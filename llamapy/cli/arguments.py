@@ -1,10 +1,12 @@
 """What users may type."""
 
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from typing import Any, NoReturn
 
 MODEL_HELP = "a .bin, GGUF or PyTorch file, a Hugging Face or Meta folder, or a hub id (owner/name[/file])"
-_TEXT_OPTIONS = {"-i": "--prompt", "--prompt": "--prompt", "-y": "--system", "--stop": "--stop"}
+_TEXT_OPTIONS = {"-i": "--prompt", "-y": "--system"} | {
+    name: name for name in ("--prompt", "--system", "--stop")
+}
 
 
 class Parser(ArgumentParser):
@@ -29,8 +31,19 @@ def parse(argv: list[str]) -> Namespace:
         )
         return subparser
 
-    run = command("run", "continue a prompt")
-    _add_generation_options(run)
+    run, chat = command("run", "continue a prompt"), command("chat", "have a conversation")
+    batch = command("batch", "complete every line of a JSON Lines file")
+    for subparser in run, chat:
+        _add_text_options(subparser, required=False)
+        _add_run_options(subparser)
+    batch.add_argument("-f", "--file", required=True, help="JSON Lines; - is standard input")
+    batch.add_argument(
+        "-o", "--output", required=True, metavar="FILE", help="JSON Lines; resumed if it exists"
+    )
+    batch.add_argument("--force", action="store_true", help="start again, and replace the output")
+    batch.add_argument("--ray", metavar="ADDRESS", help="spread the job over this Ray cluster")
+    for subparser in run, chat, batch:
+        _add_sampling_options(subparser)
 
     export = command("export", "convert a model to another format")
     export.add_argument("output", metavar="OUTPUT")
@@ -58,7 +71,7 @@ def parse(argv: list[str]) -> Namespace:
         "--max-tokens", type=int, metavar="N", help="tokens to decode; default: 128, or what fits"
     )
 
-    for subparser in (run, info, perplexity, bench):
+    for subparser in (run, chat, batch, info, perplexity, bench):
         subparser.add_argument("--threads", type=int, metavar="N", help="default: the usable physical cores")
         context = (
             "tokens in a chunk; default: 512"
@@ -67,14 +80,16 @@ def parse(argv: list[str]) -> Namespace:
         )
         subparser.add_argument("--context", type=int, metavar="N", help=context)
         subparser.add_argument("--quantize", choices=["q8_0", "q4_0"], help="quantise while loading")
+        subparser.add_argument("--cache-memory", metavar="SIZE", help="the KV cache's limit, such as 2GB")
     for subparser in (export, info, tokenize, perplexity, bench):
         subparser.add_argument("--json", action="store_true", help="print the report as JSON")
 
-    if argv[:1] == ["chat"]:
-        parser.error("there is no chat mode; `llamapy run` continues a prompt")
     if argv and argv[0] not in (*commands.choices, "-h", "--help"):
         argv = ["run", *argv]
-    return parser.parse_args(_attach_texts(argv))
+    options = parser.parse_args(_attach_texts(argv))
+    if options.command == "run" and options.mode == "chat":
+        options.command = "chat"
+    return options
 
 
 def _add_text_options(parser: ArgumentParser, required: bool) -> None:
@@ -83,12 +98,8 @@ def _add_text_options(parser: ArgumentParser, required: bool) -> None:
     text.add_argument("-f", "--file", help="read the text from a UTF-8 file; - is standard input")
 
 
-def _add_generation_options(parser: ArgumentParser) -> None:
-    _add_text_options(parser, required=False)
+def _add_run_options(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("-t", "--temperature", type=float, default=1.0, metavar="T", help="0 is argmax; default: 1.0")
-    add("-p", "--top-p", type=float, default=0.9, metavar="P", help="0 or 1 turns it off; default: 0.9")
-    add("-s", "--seed", type=int, default=0, metavar="N", help="default, or 0: random")
     add(
         "-n",
         "--steps",
@@ -96,11 +107,48 @@ def _add_generation_options(parser: ArgumentParser) -> None:
         metavar="N",
         help="positions, the prompt's included; 0 is the whole context",
     )
-    add("--max-tokens", type=int, metavar="N", help="new tokens; default: 256, unless -n is given")
-    add("--stop", action="append", default=[], metavar="TEXT", help="end before this text; may be repeated")
+    add("-y", "--system", metavar="TEXT", help="the system prompt of a chat")
+    add("-m", "--mode", choices=["generate", "chat"], help="as in llama2.c: `run -m chat` is `chat`")
+    add(
+        "--session",
+        metavar="FILE",
+        help="load the KV cache from this file if it exists, and save it at the end",
+    )
     add("--no-echo", action="store_true", help="print the continuation alone")
-    add("-m", "--mode", choices=["generate"], default="generate", help="as in llama2.c")
-    add("-y", "--system", metavar="TEXT", help="as in llama2.c, where the mode `generate` does not use it")
+
+
+def _add_sampling_options(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("sampling", "A chat's defaults come from its model.").add_argument
+    add("-t", "--temperature", type=float, metavar="T", help="0 is argmax; default: 1.0, or 0.7 in a chat")
+    add("-p", "--top-p", type=float, metavar="P", help="0 or 1 turns it off; default: 0.9")
+    add("-s", "--seed", type=int, default=0, metavar="N", help="default, or 0: random")
+    add(
+        "--max-tokens",
+        type=int,
+        metavar="N",
+        help="new tokens; default: 256, or no limit in a chat or with -n",
+    )
+    add("--top-k", type=int, metavar="K", help="keep the K likeliest tokens; 0 turns it off")
+    add("--min-p", type=float, metavar="P", help="keep tokens at least P times as likely as the likeliest")
+    add(
+        "--repeat-penalty",
+        type=float,
+        metavar="X",
+        help="weaken the tokens of the text so far; 1 turns it off",
+    )
+    add("--presence-penalty", type=float, metavar="X", help="subtract from each generated token's logit")
+    add("--frequency-penalty", type=float, metavar="X", help="the same, for each time that it was generated")
+    add("--logit-bias", type=_bias, action="append", default=[], metavar="ID=X", help="may be repeated")
+    add("--stop", action="append", default=[], metavar="TEXT", help="end before this text; may be repeated")
+    add("--json-schema", metavar="FILE", help="write only JSON that fits this schema")
+
+
+def _bias(text: str) -> tuple[int, float]:
+    token, _, bias = text.partition("=")
+    try:
+        return int(token), float(bias)
+    except ValueError:
+        raise ArgumentTypeError(f"{text!r} is not a token id and a number, such as 15043=-2.5") from None
 
 
 def _attach_texts(argv: list[str]) -> list[str]:

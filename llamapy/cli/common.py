@@ -16,14 +16,12 @@ LONGEST_TEXT_FILE = 64 << 20  # characters
 
 def load_model(options: Namespace) -> Model:
     with progress_bars() as progress:
-        return load(
-            options.model,
-            options.tokenizer,
-            options.threads,
-            options.context,
-            options.quantize,
-            progress=progress,
-        )
+        return load(**loading_options(options), progress=progress)
+
+
+def loading_options(options: Namespace) -> dict[str, Any]:
+    names = "tokenizer", "threads", "context", "quantize", "cache_memory"
+    return {"source": options.model} | {name: getattr(options, name) for name in names}
 
 
 @contextmanager
@@ -34,7 +32,7 @@ def progress_bars(smallest: int = 16 << 20) -> Iterator[Progress]:
 
     def show(task: str, done: int, total: int) -> None:
         nonlocal bars
-        in_bytes = task != "scoring"
+        in_bytes = task not in ("scoring", "generating")
         if in_bytes and (total < smallest or (task not in tasks and done < min(total, 1 << 20))):
             return
         if bars is None:

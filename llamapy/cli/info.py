@@ -5,15 +5,15 @@ from argparse import Namespace
 from collections import Counter
 from dataclasses import asdict
 
-from ..api import choose_context, choose_threads
-from ..backends.cpu.step import page_bytes
+from ..backends.cpu.pages import page_bytes
 from ..backends.cpu.target import current_target
 from ..convert import choose_formats
 from ..formats.locate import open_checkpoint
 from ..kv_cache import PAGE
-from ..model import RunState
+from ..model import cache_layers
 from ..progress import megabytes
 from ..quant import padded
+from ..resources import choose_cache, choose_context, choose_threads
 from .common import print_report, progress_bars
 
 
@@ -25,12 +25,13 @@ def main(options: Namespace) -> None:
     formats: Counter[str] = Counter()
     for name, format in chosen.items():
         formats[format.name] += format.nbytes(source.tensors[name].shape)
-    context, threads = (
-        choose_context(options.context, config.seq_len),
-        choose_threads(options.threads, formats.total()),
+    layers = cache_layers(config, chosen["layers.0.wq"].name)
+    cache, token_bytes = (
+        choose_cache(options.cache_memory, layers, formats.total()),
+        page_bytes(layers) // PAGE,
     )
-    cache_layers = RunState.create(config, chosen["layers.0.wq"].name, 1).kv_cache.layers
-    token_bytes = page_bytes(cache_layers) // PAGE
+    context = choose_context(options.context, config.seq_len, cache)
+    threads, cache_tokens = choose_threads(options.threads, formats.total()), cache.limit * PAGE
     cache_bytes = token_bytes * padded(context, PAGE)
     parameters = sum(math.prod(tensor.shape) for tensor in source.tensors.values())
     file_bytes = sum(file.stat().st_size for file in source.files)
@@ -58,6 +59,7 @@ def main(options: Namespace) -> None:
         "context": context,
         "kv_cache_bytes_per_token": token_bytes,
         "memory_bytes": formats.total() + cache_bytes,
+        "cache_memory_bytes": cache_tokens * token_bytes,
         "kernels": target.instruction_set,
         "threads": threads,
     }
@@ -71,8 +73,9 @@ def main(options: Namespace) -> None:
         "weights": ", ".join(f"{megabytes(size)} of {name}" for name, size in formats.most_common()),
         "tokenizer": f"{tokenizer.kind}, {tokenizer.vocab_size} tokens, stops at {source.stop_ids}",
         "chat template": "yes" if template else "none",
-        "context": f"{context} tokens, {token_bytes / 1e3:,.1f} kB of {cache_layers[0].dtype} KV cache each",
+        "context": f"{context} tokens, {token_bytes / 1e3:,.1f} kB of {layers[0].dtype} KV cache each",
         "memory": f"{megabytes(formats.total())}, and {megabytes(cache_bytes)} more for a full context",
+        "cache limit": f"{megabytes(cache_tokens * token_bytes)}, or {cache_tokens:,} tokens in all",
         "kernels": f"{target.instruction_set} on {target.cpu}, {threads} thread{'s' * (threads > 1)}",
     }
     print_report(options, facts, lines)

@@ -15,7 +15,13 @@ def main(options: Namespace) -> None:
         progress, reference = stack.enter_context(progress_bars()), None
         if options.against:
             reference = stack.enter_context(
-                load(options.against, options.tokenizer, options.threads, progress=progress)
+                load(
+                    options.against,
+                    options.tokenizer,
+                    options.threads,
+                    cache_memory=options.cache_memory,
+                    progress=progress,
+                )
             )
         result = model.perplexity(text, options.context, options.chunks, reference, progress=progress)
 

@@ -4,12 +4,14 @@ import operator
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from functools import cached_property
 from typing import ClassVar
 
 from ..errors import Error
 from .vocabulary import Vocabulary
 
 _ENDS = "</s>", "<|end_of_text|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>"
+_MARKER = re.compile(r"<[|\uff5c].+[|\uff5c]>")  # fine-tunes often forget to call these special
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
@@ -21,6 +23,7 @@ class Tokenizer(ABC):
     eos_id: int | None = None
     adds_bos: bool = True  # prompts start with BOS
     adds_space: bool = True  # encoding puts a space before the text, and decoding takes it off
+    reads_control_tokens: ClassVar[bool] = True  # `encode` can find them in a text
 
     def __init__(self, data: bytes) -> None:
         self.data = data
@@ -56,6 +59,36 @@ class Tokenizer(ABC):
             tokens.insert(0, self.bos_id)
         return tokens
 
+    def encode_plain(self, text: str) -> list[int]:
+        """With none of `control_tokens`, even those that the tokenizer takes for ordinary added ones."""
+        typed = {token: spelling for spelling, token in self.control_tokens.items() if spelling in text}
+        tokens = []
+        for token in self.encode(text, control_tokens=False):
+            tokens += self.byte_tokens(typed[token].encode()) if token in typed else [token]
+        return tokens
+
+    def byte_tokens(self, data: bytes) -> list[int]:
+        """A token for each byte that the vocabulary has one for."""
+        return [self._token_of_byte[byte] for byte in data if byte in self._token_of_byte]
+
+    @cached_property
+    def _token_of_byte(self) -> dict[int, int]:
+        return {piece[0]: token for token in range(self.vocab_size) if len(piece := self.piece(token)) == 1}
+
+    @cached_property
+    def control_tokens(self) -> dict[str, int]:
+        """By their spelling: the tokens that give a prompt its structure, and that no message may hold."""
+        return {
+            spelling: token
+            for token in self._special_ids()
+            if (spelling := self.spelling(token))
+            and (token == self.eos_id or _MARKER.fullmatch(spelling) or not self.piece(token))
+        }
+
+    def _special_ids(self) -> Iterable[int]:
+        """Where to look for those."""
+        return range(self.vocab_size)
+
     @property
     def prefix(self) -> list[int]:
         """What the model's prompts start with: BOS, or nothing."""
@@ -82,6 +115,11 @@ def checked_ids(token_ids: Iterable[int], vocab_size: int) -> list[int]:
         if not 0 <= token < vocab_size:
             raise Error(f"token id {token} is out of range: the vocabulary has ids 0 to {vocab_size - 1}")
     return tokens
+
+
+def any_of(spellings: Iterable[str]) -> re.Pattern[str]:
+    longest_first = sorted(filter(None, spellings), key=len, reverse=True)
+    return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
 
 def spelled_bytes(spelling: str) -> bytes:

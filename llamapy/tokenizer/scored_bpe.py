@@ -2,11 +2,11 @@
 
 import heapq
 import json
-import re
+from collections.abc import Iterable
 from itertools import pairwise
 
 from ..errors import Error
-from .base import Tokenizer, spelled_bytes
+from .base import Tokenizer, any_of, spelled_bytes
 from .vocabulary import BYTE_SPELLINGS, SPECIAL, TokenType, Vocabulary
 
 
@@ -95,7 +95,7 @@ class TypedBPE(ScoredBPE):
         self._ids |= {pieces[token]: token for token in vocabulary.ids(TokenType.NORMAL).values()}
         self.adds_space = vocabulary.adds_space
         self._special = vocabulary.ids(*SPECIAL)
-        self._finders = {True: _any_of(self._special), False: _any_of(vocabulary.ids(TokenType.ADDED))}
+        self._finders = {True: any_of(self._special), False: any_of(vocabulary.ids(TokenType.ADDED))}
 
     @classmethod
     def of(cls, vocabulary: Vocabulary) -> "TypedBPE":
@@ -108,6 +108,9 @@ class TypedBPE(ScoredBPE):
             tokens += [self._special[part]] if index % 2 else super()._encode(part.replace("▁", " "), False)
         return tokens
 
+    def _special_ids(self) -> Iterable[int]:
+        return self._special.values()
+
     def piece(self, token: int) -> bytes:
         silent = self._vocabulary.types[token] in (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.UNUSED)
         return b"" if silent else spelled_bytes(self.spelling(token))
@@ -117,8 +120,3 @@ class TypedBPE(ScoredBPE):
 
     def vocabulary(self) -> Vocabulary:
         return self._vocabulary
-
-
-def _any_of(spellings: dict[str, int]) -> re.Pattern[str]:
-    longest_first = sorted(filter(None, spellings), key=len, reverse=True)
-    return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")

@@ -14,6 +14,7 @@ _FIRST_TYPES = [TokenType.UNKNOWN, TokenType.CONTROL, TokenType.CONTROL, *[Token
 class TokenizerBin(ScoredBPE):
     kind = "tokenizer.bin"
     bos_id, eos_id = 1, 2
+    reads_control_tokens = False
 
     def __init__(self, data: bytes) -> None:
         self._pieces, self._scores = _parse(data)

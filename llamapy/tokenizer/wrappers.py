@@ -1,6 +1,7 @@
 """The tokenizers whose own libraries do the encoding."""
 
 import json
+from collections.abc import Iterable
 from copy import deepcopy
 from functools import cached_property
 from typing import Any
@@ -15,6 +16,7 @@ from .vocabulary import TokenType, Vocabulary
 
 class SentencePieceTokenizer(Tokenizer):
     kind = "tokenizer.model"
+    reads_control_tokens = False
 
     def __init__(self, data: bytes) -> None:
         from sentencepiece import SentencePieceProcessor
@@ -118,6 +120,9 @@ class HuggingFaceTokenizer(Tokenizer):
             return library.encode(text, add_special_tokens=False).ids
         except Exception as error:  # the library raises nothing more specific
             raise Error(f"the tokenizer cannot encode this text ({error})") from None
+
+    def _special_ids(self) -> Iterable[int]:
+        return self._library.get_added_tokens_decoder()
 
     @cached_property
     def _without_control_tokens(self) -> Any:

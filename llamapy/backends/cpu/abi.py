@@ -21,8 +21,9 @@ Ints = Annotated[Any, "int64"]
 
 ACTIVATION_SCALE, ACTIVATION_TERMS = 8, 9  # see `activation_words`
 SPAN = 16  # most tokens of one sequence that attend in one job
-SEGMENT = 256  # positions under one partial softmax
+SEGMENT = 256  # slots under one partial softmax
 MOST_QUERIES = 8  # in a register tile of attention, on any CPU
+DIGITS = 256  # of the sampler's sort
 COUNTER_STRIDE = 16  # words between counters, so that no two share a cache line
 
 
@@ -50,7 +51,8 @@ class Step(NamedTuple):
     """The batch."""
 
     tokens: Ints  # (tokens,)
-    positions: Ints  # (tokens,)
+    positions: Ints  # (tokens,): for RoPE
+    slots: Ints  # (tokens,): each one's place in its sequence's pages
     wanted: Ints  # (wanted,): the rows that want logits
     spans: Ints  # (spans, 3): a `Span` each
     pieces: Ints  # (1,): in how many pieces a token's attention is computed
@@ -72,7 +74,7 @@ class Heads(NamedTuple):
     size: int
     padded_size: int
     scale: float  # of the scores
-    window: int  # how many positions a token sees, its own included
+    window: int  # how many slots a token sees, its own included
     offset: int  # of this layer
     stride: int  # from a KV head to the next. Each has keys (size, PAGE), then values (PAGE, padded_size)
 
@@ -81,6 +83,22 @@ def attention_scratch(heads: Heads) -> int:
     """Floats that a thread needs in `attend`."""
     per_query = SEGMENT + 2 * heads.padded_size + BLOCK
     return MOST_QUERIES * per_query + BLOCK + SPAN * heads.group * heads.padded_size
+
+
+class Sampling(NamedTuple):
+    temperature: float
+    top_k: int  # 0 is off
+    top_p: float  # 2 is off: rounding can take a sum above 1
+    min_p: float
+
+
+class SamplingMemory(NamedTuple):
+    vocab_size: int
+    scores: Floats  # (padded vocab_size,): logits, which become probabilities
+    block_tops: Floats  # (padded vocab_size / 32,)
+    candidates: Words  # (padded vocab_size + 1,)
+    spare: Words  # (padded vocab_size + 1,)
+    digit_counts: Words  # (DIGITS,)
 
 
 class Job(NamedTuple):

@@ -13,6 +13,7 @@ from .team import ThreadTeam
 class CpuBackend:
     def __init__(self, graph: Graph, result: Tensor, batch: Batch, kv_cache: KVCache, threads: int) -> None:
         self._step = StepMemory(batch, kv_cache)
+        self.pages = self._step.pages
         program = Program(graph.nodes, self._step)
         heads = [x for call in program.calls for x in call.arguments if isinstance(x, Heads)]
         self._team = ThreadTeam(program.calls, threads, max(map(attention_scratch, heads), default=0))
@@ -22,7 +23,7 @@ class CpuBackend:
     def run(self) -> np.ndarray:
         """The result for what the batch now holds, valid until the next run.
 
-        The caller has checked the tokens, and reserved pages for their positions.
+        The caller has checked the tokens, and reserved their slots.
         """
         self._step.fill()
         self._team.run()

@@ -116,7 +116,7 @@ class Program:
                 )
             case "attend", (query, _, _, cache, _):
                 q, k, v, _, batch = inputs
-                library, heads = f"attention-{cache.dtype}", step.heads(cache, query.width)
+                library, heads = f"attention-{cache.dtype}", step.pages.heads(cache, query.width)
                 yield Call(
                     library, "remember", (k, v, heads, batch), step.span_count, 1, constant(cache.kv_heads)
                 )
@@ -124,7 +124,7 @@ class Program:
                     library, "attend", (out, q, heads, batch), step.span_count, 1, step.attention_parts
                 )
             case "combine", (_, cache, _):
-                arguments = out, inputs[0], step.heads(cache, node.output.width), inputs[2]
+                arguments = out, inputs[0], step.pages.heads(cache, node.output.width), inputs[2]
                 yield Call(f"attention-{cache.dtype}", operation, arguments, rows, ROWS_PER_JOB, constant(1))
             case _:
                 yield Call("common", operation, arguments, rows, ROWS_PER_JOB, constant(1))

@@ -3,7 +3,7 @@
 A page holds, for each KV head, keys as (head_size, PAGE) and values as (PAGE, head_size). Both products
 then have the matmul's form: a few queries, as a column, times a row from the page.
 
-The context is cut into segments at fixed positions. Each gets a softmax of its own, and these partial
+The context is cut into segments at fixed slots. Each gets a softmax of its own, and these partial
 results are folded together in order. Whether one thread takes all of a token's segments or many threads
 take one each, the arithmetic is the same.
 """
@@ -43,7 +43,7 @@ class Scratch(NamedTuple):
 
     scores: Floats  # (MOST_QUERIES, SEGMENT)
     results: Floats  # (MOST_QUERIES, padded_size + BLOCK)
-    oldest: Words  # (MOST_QUERIES,): the first of the segment's positions that each query may see
+    oldest: Words  # (MOST_QUERIES,): the first of the segment's slots that each query may see
     visible: Words  # (MOST_QUERIES,): where those end, or 0 if there are none
     queries: Floats  # (the job's queries + MOST_QUERIES, padded_size)
 
@@ -52,20 +52,20 @@ def attention_kernels(cache_dtype: str) -> list[Callable[..., Any]]:
     as_cached, limit = (as_halves, LARGEST_HALF) if cache_dtype == "f16" else (as_floats, math.inf)
 
     @inline
-    def keys_of(pages: Ints, heads: Heads, kv_head: int, position: int) -> Any:
-        """The keys of the page that holds a position. Its values follow them."""
-        return as_cached(pages[position // PAGE]) + heads.offset + kv_head * heads.stride
+    def keys_of(pages: Ints, heads: Heads, kv_head: int, slot: int) -> Any:
+        """The keys of the page that holds a slot. Its values follow them."""
+        return as_cached(pages[slot // PAGE]) + heads.offset + kv_head * heads.stride
 
     def remember(job: Job, k: Rows, v: Rows, heads: Heads, step: Step) -> None:
         """Write one span's keys and values, for the KV head `job.part`, into their pages."""
         span = read(Span, step.spans, job.first)
         for token in range(span.first, span.last):
-            position = step.positions[token]
-            keys, slot = keys_of(span.pages, heads, job.part, position), position % PAGE
-            values = keys + heads.size * PAGE + slot * heads.padded_size
+            slot = step.slots[token]
+            keys, place = keys_of(span.pages, heads, job.part, slot), slot % PAGE
+            values = keys + heads.size * PAGE + place * heads.padded_size
             key, value = row(k, token) + job.part * heads.size, row(v, token) + job.part * heads.size
             for i in range(heads.size):
-                store(keys + i * PAGE + slot, minimum(maximum(load(key + i, 1), -limit), limit))
+                store(keys + i * PAGE + place, minimum(maximum(load(key + i, 1), -limit), limit))
                 store(values + i, minimum(maximum(load(value + i, 1), -limit), limit))
 
     def attend(job: Job, partials: Rows, q: Rows, heads: Heads, step: Step) -> None:
@@ -78,7 +78,7 @@ def attention_kernels(cache_dtype: str) -> list[Callable[..., Any]]:
             for i in range(heads.size):
                 scratch.queries[query * size + i] = row(q, token)[head * heads.size + i] * heads.scale
             clear(partial_result(partials, heads, token * pieces + piece, head), size)
-            end = max(end, step.positions[token] + 1)
+            end = max(end, step.slots[token] + 1)
         if pieces > 1:
             end = min(end, (piece + 1) * SEGMENT)
 
@@ -88,7 +88,7 @@ def attention_kernels(cache_dtype: str) -> list[Callable[..., Any]]:
                 queries = min(FLOAT_TILE_ROWS, count - first)
                 for i in range(FLOAT_TILE_ROWS):  # a row of the register tile that has no query sees nothing
                     token, _ = token_and_head(span, heads, kv_head, first + i)
-                    reach = step.positions[token] + 1 - start if i < queries else 0
+                    reach = step.slots[token] + 1 - start if i < queries else 0
                     oldest = max(reach - heads.window, 0)
                     scratch.oldest[i] = oldest
                     scratch.visible[i] = min(max(reach, 0), SEGMENT) if oldest < SEGMENT else 0
@@ -107,17 +107,18 @@ def attention_kernels(cache_dtype: str) -> list[Callable[..., Any]]:
         scratch: Scratch, first: int, queries: int, pages: Ints, heads: Heads, kv_head: int
     ) -> None:
         """Partial results for one register tile of queries."""
-        size, length = heads.padded_size, 0
+        size, begin, length = heads.padded_size, SEGMENT, 0
         for i in range(queries):
-            length = max(length, scratch.visible[i])
+            if scratch.visible[i]:  # the pages behind a sliding window may be gone
+                begin, length = min(begin, scratch.oldest[i] // PAGE * PAGE), max(length, scratch.visible[i])
 
         q, to_values = scratch.queries + first * size, heads.size * PAGE
-        for start in range(0, length, PAGE):  # scores = q @ keys
+        for start in range(begin, length, PAGE):  # scores = q @ keys
             keys = keys_of(pages, heads, kv_head, start)
             if start + PAGE < length:
                 upcoming = keys_of(pages, heads, kv_head, start + PAGE)
             else:  # after the last keys come the first values
-                upcoming = keys_of(pages, heads, kv_head, 0) + to_values
+                upcoming = keys_of(pages, heads, kv_head, begin) + to_values
             for lane in range(0, PAGE, TILE_LANES):
                 total = zeros(queries, TILE_LANES)
                 total = accumulate(total, queries, q, size, keys + lane, PAGE, heads.size, upcoming + lane)
@@ -126,13 +127,13 @@ def attention_kernels(cache_dtype: str) -> list[Callable[..., Any]]:
         for i in range(queries):
             summary = scratch.results + i * (size + BLOCK) + size
             scores = scratch.scores + i * SEGMENT
-            for position in range(min(scratch.oldest[i], length)):  # behind the sliding window
-                scores[position] = -math.inf
+            for slot in range(min(scratch.oldest[i], length)):  # behind the sliding window
+                scores[slot] = -math.inf
             weigh(scores, scratch.visible[i], round_up(length, PAGE), summary)
 
         for lane in range(0, size, TILE_LANES):  # results = weights @ values
             total = zeros(queries, TILE_LANES)
-            for start in range(0, length, PAGE):
+            for start in range(begin, length, PAGE):
                 values = keys_of(pages, heads, kv_head, start) + to_values + lane
                 upcoming = keys_of(pages, heads, kv_head, min(start + PAGE, length - 1)) + to_values + lane
                 weights, depth = scratch.scores + start, min(PAGE, length - start)
@@ -149,7 +150,7 @@ def combine(job: Job, out: Rows, partials: Rows, heads: Heads, step: Step) -> No
         store(row(out, token) + (out.stride - BLOCK), zeros(1, BLOCK))  # the padding
         for head in range(heads.kv_heads * heads.group):
             result = partial_result(partials, heads, token * pieces, head)
-            for piece in range(1, min(pieces, step.positions[token] // SEGMENT + 1)):
+            for piece in range(1, min(pieces, step.slots[token] // SEGMENT + 1)):
                 fold(result, partial_result(partials, heads, token * pieces + piece, head), size)
             scale = float32(1) / result[size + 1]
             for i in range(heads.size):

@@ -25,10 +25,7 @@ def entry_points(library: str) -> list[Callable[..., Any]]:
                 operators.rope,
                 operators.keep_wanted,
                 quantize.quantize_activations,
-                sampling.softmax,
-                sampling.gather_candidates,
-                sampling.draw,
-                sampling.draw_from_nucleus,
+                sampling.sample,
             ]
         case ["threads"]:
             return [threads.lead, threads.follow]

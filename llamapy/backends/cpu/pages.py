@@ -1,0 +1,95 @@
+"""The memory behind the KV cache's page numbers."""
+
+from array import array
+from collections.abc import Iterator
+
+import numpy as np
+
+from ...kv_cache import NO_PAGE, PAGE, CacheLayer, KVCache, pages_for
+from ...quant import aligned_zeros, padded
+from .abi import Heads
+
+_DTYPES: dict[str, np.dtype] = {"f16": np.dtype("<f2"), "f32": np.dtype("<f4")}
+
+
+def page_bytes(layers: list[CacheLayer]) -> int:
+    """A page holds every layer's keys and values. The layers are alike."""
+    layer = layers[0]
+    return len(layers) * layer.kv_heads * _head_elements(layer) * _DTYPES[layer.dtype].itemsize
+
+
+def pages_within(memory: int, layers: list[CacheLayer]) -> int:
+    pages = memory // page_bytes(layers)
+    return pages - pages % _pages_per_allocation(pages)
+
+
+def _pages_per_allocation(limit: int) -> int:
+    """Several, so that attention reads long runs, but not where rounding to that would waste much."""
+    return min(max(limit // 32, 1), 8)
+
+
+def _head_elements(layer: CacheLayer) -> int:
+    return PAGE * (layer.head_size + padded(layer.head_size))
+
+
+class PageMemory:
+    """An allocation is (layer, KV head, page, keys and values)."""
+
+    def __init__(self, cache: KVCache) -> None:
+        self._cache, self._layer = cache, cache.layers[0]
+        self._together = _pages_per_allocation(cache.limit)
+        self._pages: list[np.ndarray] = []  # each (layer, KV head, keys and values)
+        self._addresses = {NO_PAGE: 0}
+        self.dtype = _DTYPES[self._layer.dtype]
+        self.slot_shape = len(cache.layers), 2, self._layer.kv_heads, self._layer.head_size  # keys come first
+
+    def heads(self, layer: CacheLayer, query_width: int) -> Heads:
+        size, stride = layer.head_size, self._together * _head_elements(layer)
+        group, offset = query_width // size // layer.kv_heads, layer.index * layer.kv_heads * stride
+        window = layer.window or 2**31
+        return Heads(layer.kv_heads, group, size, padded(size), size**-0.5, window, offset, stride)
+
+    def addresses(self, pages: list[int]) -> "array[int]":
+        return array("q", map(self._addresses.__getitem__, pages))
+
+    def update(self) -> None:
+        """Catch up with the bookkeeping. Each action may be repeated, should Ctrl-C come between two."""
+        cache = self._cache
+        while len(self._pages) < len(cache.holders):
+            memory = aligned_zeros(self._together * page_bytes(cache.layers)).view(self.dtype)
+            pages = np.moveaxis(
+                memory.reshape(len(cache.layers), self._layer.kv_heads, self._together, -1), 2, 0
+            )
+            self._addresses |= {
+                number: page.ctypes.data for number, page in enumerate(pages, len(self._pages))
+            }
+            self._pages += list(pages)
+        while cache.copies:
+            source, target = cache.copies[0]
+            self._pages[target][...] = self._pages[source]
+            cache.copies.popleft()
+
+    def read(self, pages: list[int], start: int, stop: int) -> np.ndarray:
+        """(slots, *slot_shape)"""
+        slots = np.empty((stop - start, *self.slot_shape), self.dtype)
+        for stored, given in self._beside(pages, start, slots):
+            given[...] = stored
+        return slots
+
+    def write(self, pages: list[int], start: int, slots: np.ndarray) -> None:
+        for stored, given in self._beside(pages, start, slots):
+            stored[...] = given
+
+    def _beside(
+        self, pages: list[int], start: int, slots: np.ndarray
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Views of the same keys, or values, in a page and in `slots`: (slot, layer, KV head, head_size)."""
+        self.update()
+        layers, _, kv_heads, size = self.slot_shape
+        for index in range(start // PAGE, pages_for(start + len(slots))):
+            page, first = self._pages[pages[index]], index * PAGE
+            keys = page[..., : size * PAGE].reshape(layers, kv_heads, size, PAGE).transpose(3, 0, 1, 2)
+            values = page[..., size * PAGE :].reshape(layers, kv_heads, PAGE, -1).transpose(2, 0, 1, 3)
+            given, place = slots[max(first - start, 0) : first + PAGE - start], max(start - first, 0)
+            yield keys[place : place + len(given)], given[:, :, 0]
+            yield values[place : place + len(given), ..., :size], given[:, :, 1]

@@ -1,0 +1,86 @@
+"""Continuous batching: whose tokens go into the next step, and who gets the KV cache's pages.
+
+Older requests come first in both. The oldest can take pages from any other, so it always moves on.
+"""
+
+from .errors import CacheFull
+from .kv_cache import PAGE, Chunk, KVCache, pages_for
+from .request import Request
+
+MOST_RUNNING = 32  # requests at a time; more would not make a step's matmuls faster
+
+
+class Batcher:
+    """A request runs while its sequence holds pages. Otherwise it waits."""
+
+    def __init__(self, cache: KVCache, capacity: int) -> None:
+        self._cache, self._capacity = cache, capacity
+        self.requests: list[Request] = []  # the oldest first. Any thread may append
+
+    def retire(self) -> None:
+        """Let go of the requests that have finished."""
+        index = 0
+        while index < min(len(self.requests), MOST_RUNNING):
+            if (request := self.requests[index]).finish_reason:
+                self._cache.release(request.sequence, request.reusable)
+                del self.requests[index]
+            else:
+                index += 1
+
+    def next_batch(self) -> dict[Request, Chunk]:
+        cache, requests = self._cache, self.requests[:MOST_RUNNING]
+        batch: dict[Request, Chunk] = {}
+        spare = self._capacity - len(requests)  # each has one token for sure, so no prompt stalls a decode
+        admitting = True
+        for request in requests:
+            sequence = request.sequence
+            if not sequence.pages:
+                if not (admitting and spare):
+                    continue
+                length, pages = cache.match(sequence, request.first_wanted)
+                if self._is_being_computed(sequence.tokens, length, batch):
+                    continue
+                if batch and self._pages_needed(len(sequence.tokens), pages) + len(batch) > cache.available:
+                    admitting = False  # and none may overtake it
+                    continue
+                cache.adopt(sequence, length, pages)
+                if request.cached_tokens is None:
+                    request.cached_tokens = length
+
+            start = sequence.computed
+            stop = self._reserve(request, min(len(sequence.tokens), start + 1 + spare), requests)
+            if stop > start:
+                batch[request] = Chunk(sequence, start, stop, range(max(start, request.first_wanted), stop))
+                spare -= stop - start - 1
+            else:
+                cache.release(sequence)
+                admitting = False
+                if not batch:
+                    request.fail(CacheFull("the KV cache is full of sequences that `model.cache` holds"))
+        return batch
+
+    def _reserve(self, request: Request, stop: int, requests: list[Request]) -> int:
+        """If not even one token fits, set newer requests aside. They keep their tokens, and start again."""
+        cache, sequence = self._cache, request.sequence
+        cache.slide(sequence)
+        while (reached := cache.reserve(sequence, stop)) == sequence.computed:
+            newer = [other for other in requests[requests.index(request) + 1 :] if other.sequence.pages]
+            if not newer:
+                break
+            cache.release(newer[-1].sequence)
+        return reached
+
+    def _pages_needed(self, length: int, matched: list[int]) -> int:
+        """To compute a whole prompt, beyond the pages that running requests hold anyway."""
+        cache = self._cache
+        shared = sum(page >= 0 and cache.holders[page] > 0 for page in matched[:-1])
+        return min(pages_for(length) - shared, pages_for(cache.window + self._capacity) + 1)
+
+    @staticmethod
+    def _is_being_computed(tokens: list[int], start: int, batch: dict[Request, Chunk]) -> bool:
+        """Whether this step computes the prompt's next page for another request. Then it pays to wait."""
+        stop = start + PAGE
+        return stop < len(tokens) and any(
+            chunk.start <= start < chunk.stop and chunk.sequence.tokens[:stop] == tokens[:stop]
+            for chunk in batch.values()
+        )

@@ -1,0 +1,109 @@
+"""One sequence's KV cache in a file. `docs/session-format.md` specifies it."""
+
+import json
+import struct
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain, pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from xxhash import xxh3_128
+
+from ..errors import Error
+from ..files import map_file, write_atomically
+from ..model import Config, TransformerWeights
+from ..quant import Matrix
+from .diagnose import about
+
+MAGIC = b"LLAMAKV\0"
+VERSION = 1
+PREFIX = struct.Struct("<8sII")  # magic, version, the header's length
+CHECKSUM_BYTES = 16
+_REMEDY = "name another file, or delete this one"
+
+
+@dataclass
+class Header:
+    model: str  # its `fingerprint`
+    tokens: list[int]
+    positions: list[int]
+    first: int  # the slot that the data starts with; those before it are behind the sliding window
+    edited: int | None  # as in `Sequence`
+    messages: list[Any] | None  # of a chat
+
+
+def fingerprint(config: Config, weights: TransformerWeights) -> str:
+    """A hash of all that keys and values depend on. Saved sessions hold it, so it must never change."""
+    numbers = [config.n_heads, config.n_kv_heads, config.sliding_window or 0, config.norm_epsilon]
+    scaling = config.rope_scaling
+    # Not the frequencies themselves, whose last bits may depend on the machine.
+    numbers += [config.rope_theta, config.rope_magnitude()]
+    numbers += list(scaling.divisors(config.rope_theta, config.head_size).round(3)) if scaling else []
+    hashed = xxh3_128(np.array(numbers, "<f4").data)
+    layers = [getattr(layer, name) for layer in weights.layers for name in sorted(config.layer_shapes())]
+    last = [weights.final_norm] if config.tied_classifier else [weights.final_norm, weights.classifier]
+    for tensor in weights.token_embedding, *layers, *last:
+        stored = tensor.data if isinstance(tensor, Matrix) else np.ascontiguousarray(tensor, "<f4")
+        hashed.update(stored.data)
+    return hashed.hexdigest()
+
+
+def read(path: Path, model: str) -> tuple[Header, np.ndarray]:
+    """The header, and the bytes of the keys and values."""
+    with about(path):
+        if path.stat().st_size < PREFIX.size or not path.is_file():
+            raise Error(f"this is not a session file; {_REMEDY}")
+        file = map_file(path)
+        magic, version, length = PREFIX.unpack_from(file.data)
+        if magic != MAGIC:
+            raise Error(f"this is not a session file; {_REMEDY}")
+        if version != VERSION:
+            raise Error(
+                f"this is version {version} of sessions, and only {VERSION} is known; upgrade llamapy"
+            )
+        body, checksum = np.split(file, [-CHECKSUM_BYTES])
+        if xxh3_128(body.data).digest() != checksum.tobytes():
+            raise Error(f"the session is truncated or damaged; {_REMEDY}")
+        text, data = np.split(body[PREFIX.size :], [length])
+        try:
+            header = Header(**json.loads(text.tobytes()))
+            _check(header)
+        except (ValueError, TypeError, RecursionError):
+            raise Error(f"the session's header is damaged; {_REMEDY}") from None
+        if header.model != model:
+            raise Error(f"the session is of another model, or another quantisation of it; {_REMEDY}")
+        return header, data
+
+
+def _check(header: Header) -> None:
+    numbers = [*header.tokens, *header.positions, header.first, header.edited or 0]
+    if not (
+        type(header.tokens) is type(header.positions) is list
+        and all(type(number) is int and number >= 0 for number in numbers)
+        and header.first <= len(header.tokens) == len(header.positions)
+        and all(a < b for a, b in pairwise(header.positions))
+        and all(slot == position for slot, position in enumerate(header.positions[: header.edited]))
+    ):
+        raise ValueError
+
+
+def write(path: Path, header: Header, slots: Iterable[np.ndarray]) -> None:
+    """Replaces only an intact session of the same model, and a conversation only with another."""
+    if path.exists() and read(path, header.model)[0].messages and header.messages is None:
+        raise Error(f"{path}: this session holds a conversation, which would be lost; {_REMEDY}")
+    try:
+        text = json.dumps(vars(header)).encode()
+    except (TypeError, ValueError) as error:
+        raise Error(f"the messages cannot be saved as JSON ({error})") from None
+
+    def chunks() -> Iterator[bytes]:
+        checksum = xxh3_128()
+        for chunk in chain([PREFIX.pack(MAGIC, VERSION, len(text)), text], (s.tobytes() for s in slots)):
+            checksum.update(chunk)
+            yield chunk
+        yield checksum.digest()
+
+    with about(path):
+        write_atomically({path.resolve(): chunks()})

@@ -1,0 +1,75 @@
+"""Holding a reply to a JSON schema: at each step, llguidance says which tokens may come next."""
+
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from .errors import Error
+from .tokenizer import Tokenizer
+
+# On one line, as `json.dumps` writes: given a choice of white space, a small model may write nothing else.
+_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_STRICT: Any = {"lenient": False, "coerce_one_of": False}
+
+
+class Schemas:
+    """A vocabulary as llguidance wants it, which takes a moment to make, and serves every schema."""
+
+    def __init__(self, tokenizer: Tokenizer, stop_ids: Iterable[int]) -> None:
+        import llguidance
+
+        self._tokenizer, ends = tokenizer, sorted(stop_ids)
+        if not ends:
+            raise Error("a JSON schema needs a model with an end-of-text token")
+        self.eos_token_id, self.bos_token_id = ends[0], None
+        self.tokens = [tokenizer.piece(token) for token in range(tokenizer.vocab_size)]
+        silent = {token for token, piece in enumerate(self.tokens) if not piece}
+        self.special_token_ids = sorted({*ends, *silent, *tokenizer.control_tokens.values()})
+        for token in self.special_token_ids:
+            self.tokens[token] = b"\xff<%d>" % token  # its mark for a token that is not text
+        self._vocabulary = llguidance.LLTokenizer(llguidance.TokenizerWrapper(self), eos_token=ends)
+
+    def __call__(self, text: str) -> list[int]:
+        """For text that a schema dictates, such as a key: the tokens that the model is used to."""
+        if not isinstance(text, str):
+            raise TypeError("llguidance tries bytes first")
+        tokens = self._tokenizer.encode_plain("\n" + text)  # the newline takes any added space
+        while tokens and (spelled := b"".join(self.tokens[token] for token in tokens)) != text.encode():
+            tokens = tokens[1:] if spelled.endswith(text.encode()) else []
+        return tokens or self._tokenizer.byte_tokens(text.encode())
+
+    def constraint(self, schema: Mapping[str, Any]) -> "Constraint":
+        from llguidance import LLMatcher
+
+        try:
+            grammar = LLMatcher.grammar_from_json_schema(json.dumps(dict(schema)), _STYLE, _STRICT)
+        except (TypeError, ValueError, RecursionError) as error:
+            raise Error(f"the JSON schema is not valid JSON ({error})") from None
+        return Constraint(LLMatcher(self._vocabulary, grammar, log_level=0))
+
+
+class Constraint:
+    def __init__(self, matcher: Any) -> None:
+        self._matcher = matcher
+        self._check()
+
+    @property
+    def complete(self) -> bool:
+        return self._matcher.is_stopped()
+
+    def rule_out(self, scores: np.ndarray) -> None:
+        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        self._check()
+        np.putmask(scores, np.unpackbits(~mask, count=len(scores), bitorder="little").view(bool), -np.inf)
+
+    def accept(self, token: int) -> None:
+        self._matcher.consume_token(token)
+        self._check()
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            raise Error(
+                f"the JSON schema cannot be followed: {self._matcher.get_error().splitlines()[0]:.300}"
+            )

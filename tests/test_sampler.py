@@ -1,0 +1,137 @@
+"""From logits to a token: against `transformers`' logits processors, and against plain NumPy."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from support import random_tokens, reference_logits
+
+import llamapy
+from llamapy.options import Options
+from llamapy.sampler import Random, Sampler, Workspace
+
+
+def sample(logits, workspace=None, **options):
+    return Sampler(Options(**options), [], workspace or Workspace(len(logits))).sample(np.float32(logits))
+
+
+def plain_sample(logits, temperature, top_p, coin):
+    p = np.exp((logits.astype(float) - logits.max()) / temperature)
+    p /= p.sum()
+    order = np.arange(len(p))
+    if 0 < top_p < 1:
+        order = np.argsort(-p, kind="stable")
+        order = order[: np.searchsorted(p[order].cumsum(), top_p, side="right") + 1]
+    return order[np.searchsorted(p[order].cumsum(), coin * p[order].sum(), side="right")]
+
+
+@pytest.mark.parametrize("top_p", [0, 0.01, 0.5, 0.9, 1])
+@pytest.mark.parametrize("temperature", [0.01, 0.7, 3])
+def test_the_sampler_draws_from_the_nucleus(temperature, top_p):
+    rng, coins = np.random.default_rng(0), Random(5)
+    sampler = Sampler(Options(temperature=temperature, top_p=top_p, seed=5), [], Workspace(77))
+    for _ in range(200):
+        logits = rng.normal(0, 3, 77).round().astype(np.float32)  # with ties
+        logits[3] = -np.inf
+        assert sampler.sample(logits) == plain_sample(logits, temperature, top_p, coins.coin())
+
+
+@pytest.mark.parametrize("min_p", [0, 0.02, 0.5, 1])
+@pytest.mark.parametrize("top_p", [0.3, 0.9, 1])
+@pytest.mark.parametrize("top_k", [1, 7, 200, 999])
+def test_filters_keep_what_transformers_keeps(top_k, top_p, min_p):
+    rng, coins = np.random.default_rng(0), Random(5)
+    options = Options(temperature=0.8, top_k=top_k, top_p=top_p, min_p=min_p, seed=5)
+    if top_k > 300 and top_p == 1 and not min_p:
+        options.min_p = 1e-9  # with no filter at all, the draw goes by id, as in run.c
+    sampler = Sampler(options, [], Workspace(300))
+    warpers = [
+        transformers.TemperatureLogitsWarper(0.8),
+        transformers.TopKLogitsWarper(top_k),
+        transformers.TopPLogitsWarper(top_p),
+        transformers.MinPLogitsWarper(min_p),
+    ]
+    for _ in range(50):
+        logits = rng.normal(0, rng.uniform(0.5, 5), 300).astype(np.float32)
+        p = transformers.LogitsProcessorList(warpers)(None, torch.tensor(logits)[None]).softmax(-1)[0].numpy()
+        order = np.argsort(-p, kind="stable")
+        assert sampler.sample(logits) == order[np.searchsorted(p[order].cumsum(), coins.coin(), "right")]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_softmax_rounds_as_run_c_s_running_sum_does(instruction_set, seed):
+    logits, workspace = np.random.default_rng(seed).normal(0, 2, 32001).astype(np.float32), Workspace(32001)
+    logits[100 * seed] = 18
+    sample(logits, workspace)
+    weights = np.exp(logits - 18)
+    assert weights.cumsum()[-1] != pytest.approx(weights.sum(dtype=float), rel=1e-4)
+    np.testing.assert_allclose(workspace.scores, weights / weights.cumsum()[-1], rtol=1e-6)
+
+
+def test_edges():
+    assert sample([0, 2, 2, 1], temperature=0) == 1
+    assert sample([0, 2, 3, 1], temperature=1e-20) == 2
+    assert sample([0, 2, 3, 1], temperature=1e-20, logit_bias={1: 1e30}) == 1
+    assert sample([0] * 8, top_p=1e-6) == 0
+    assert sample([-np.inf, 0, -np.inf], top_k=2) == 1
+    assert sample([0, 1, 2], temperature=1e30, logit_bias={"0": -np.inf, 2: -np.inf}) == 1
+    assert {sample([0] * 3, top_k=0, top_p=1, seed=seed) for seed in range(30)} == {0, 1, 2}
+    with pytest.raises(llamapy.Error, match="NaN"):
+        sample([0, np.nan, 1])
+    with pytest.raises(llamapy.Error, match="rules out every token"):
+        sample([0], logit_bias={0: -np.inf})
+
+
+def test_the_repeat_penalty_is_that_of_transformers(tiny):
+    model, prompt = llamapy.load(tiny), random_tokens(100)
+    padding = list(range(model.tokenizer.vocab_size, 300))
+    reference = transformers.AutoModelForCausalLM.from_pretrained(tiny).generate(
+        torch.tensor([prompt]), max_new_tokens=40, repetition_penalty=1.5, suppress_tokens=padding
+    )
+    ours = model.generate(prompt, 40, 0, repeat_penalty=1.5).tokens
+    assert ours == [token for token in reference[0, 100:].tolist() if token != 1]
+    assert ours != model.generate(prompt, 40, 0).tokens
+
+
+def test_presence_and_frequency_count_generated_tokens_only():
+    def choices(**options):
+        sampler = Sampler(Options(temperature=0, **options), [0, 0, 0], Workspace(3))
+        return [sampler.sample(np.float32([2.5, 1, 0])) for _ in range(6)]
+
+    assert choices(presence_penalty=2) == [0, 1, 0, 0, 0, 0]
+    assert choices(frequency_penalty=1) == [0, 0, 1, 0, 1, 2]
+
+
+def test_logprobs_are_the_model_s_own(tiny):
+    model, prompt = llamapy.load(tiny), random_tokens(10)
+    done = model.generate(prompt, 20, 0.5, seed=1, logprobs=3, logit_bias={7: 5}, ignore_eos=True)
+    logits = reference_logits(tiny, prompt + done.tokens)[9:-1, : model.tokenizer.vocab_size]
+    assert [entry.token for entry in done.logprobs] == done.tokens
+    for entry, row in zip(done.logprobs, torch.tensor(logits).log_softmax(1), strict=True):
+        assert entry.logprob == pytest.approx(row[entry.token].item(), abs=1e-3)
+        assert list(entry.top) == row.topk(3).indices.tolist()
+        assert list(entry.top.values()) == pytest.approx(row.topk(3).values.tolist(), abs=1e-3)
+    assert model.generate(prompt, 1, logprobs=0, ignore_eos=True).logprobs[0].top == {}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"top_k": -1},
+        {"min_p": 2},
+        {"repeat_penalty": 0},
+        {"presence_penalty": "1"},
+        {"frequency_penalty": float("nan")},
+        {"logit_bias": {299: 1}},
+        {"logit_bias": {"a": 1}},
+        {"logit_bias": {1: float("inf")}},
+        {"logit_bias": [1]},
+        {"logprobs": 10**6},
+        {"ignore_eos": "false"},
+        {"stop": 5},
+    ],
+    ids=str,
+)
+def test_bad_options(tiny, options):
+    with pytest.raises(llamapy.Error):
+        llamapy.load(tiny).generate("a", **options)
