@@ -1,0 +1,74 @@
+"""A job's input: reading it a line at a time, and what a line may say."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from io import TextIOWrapper
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import Any, BinaryIO, NamedTuple, TextIO
+
+from ..errors import Error
+from ..formats.diagnose import about
+from ..options import OPTION_NAMES
+
+LONGEST_LINE = 16 << 20  # characters
+FIELDS = {"id", "prompt", "messages", "template_variables", *OPTION_NAMES}
+
+
+class Row(NamedTuple):
+    line: int
+    text: str | None  # None if it is too long
+
+    def fields(self) -> dict[str, Any]:
+        """Without those that are null."""
+        if self.text is None:
+            raise Error(f"a line may have at most {LONGEST_LINE:,} characters")
+        try:
+            fields = json.loads(self.text.encode().decode())
+        except UnicodeError:
+            raise Error("the line must be UTF-8; save the file in that encoding") from None
+        except json.JSONDecodeError as error:
+            raise Error(f"not valid JSON at column {error.pos + 1}: {error.msg}") from None
+        except (ValueError, RecursionError):
+            raise Error("the JSON is nested too deeply, or has a number that is too long") from None
+        if not isinstance(fields, dict):
+            raise Error("each line must be one JSON object")
+        return {name: value for name, value in fields.items() if value is not None}
+
+
+def check_fields(fields: dict[str, Any]) -> None:
+    if unknown := fields.keys() - FIELDS:
+        raise Error(f"the field {min(unknown)!r:.60} is unknown")
+    if ("prompt" in fields) == ("messages" in fields):
+        raise Error("a line must have either 'prompt' or 'messages'")
+    if "prompt" in fields and "template_variables" in fields:
+        raise Error("'template_variables' goes with 'messages'")
+
+
+@contextmanager
+def open_input(name: str) -> Iterator[TextIO]:
+    """A file, or standard input for `-`. It is read more than once, so a pipe goes to a temporary file."""
+    with ExitStack() as stack:
+        with about(Path(name)):
+            file: BinaryIO = stack.enter_context(open(0 if name == "-" else name, "rb", closefd=name != "-"))
+            if name == "-" or not file.seekable():
+                shutil.copyfileobj(file, file := stack.enter_context(TemporaryFile()))
+            file.seek(0)
+            if b"\0" in file.read(4):
+                raise Error("the text must be UTF-8, but has NUL bytes; save it in that encoding")
+        # Bytes that are not UTF-8 spoil only their own line.
+        yield TextIOWrapper(file, encoding="utf-8-sig", errors="surrogateescape")
+
+
+def read_rows(file: TextIO) -> Iterator[Row]:
+    """From the start, and without the blank lines."""
+    file.seek(0)
+    for line, text in enumerate(iter(lambda: file.readline(LONGEST_LINE + 1), ""), 1):
+        if len(text.removesuffix("\n")) > LONGEST_LINE:
+            while text and not text.endswith("\n"):
+                text = file.readline(LONGEST_LINE)
+            yield Row(line, None)
+        elif text.strip():
+            yield Row(line, text.rstrip())

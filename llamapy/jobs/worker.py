@@ -1,0 +1,80 @@
+"""From rows to records, with one model."""
+
+import json
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict
+from typing import Any
+
+from xxhash import xxh3_128_hexdigest
+
+from ..api import Model
+from ..errors import Error
+from ..stream import Stream
+from .rows import Row, check_fields
+
+LOOKAHEAD = 256  # rows under way: enough to keep the batch full while a long one holds up the output
+
+Record = dict[str, Any]
+
+
+class Worker:
+    def __init__(self, model: Model, defaults: dict[str, Any]) -> None:
+        self._model, self._defaults = model, defaults
+        model.stream([0], **defaults).close()  # a bad default is one error, and not one for each row
+
+    def identity(self) -> str:
+        """All about the model that a record depends on."""
+        model = self._model
+        facts = model.fingerprint, xxh3_128_hexdigest(model.tokenizer.data), model.context, model.metadata
+        return xxh3_128_hexdigest(json.dumps(facts, sort_keys=True).encode())
+
+    def records(self, rows: Iterable[Row]) -> Iterator[Record]:
+        """One for each row, in their order."""
+        started: deque[tuple[Record, Stream | None]] = deque()
+        for row in rows:
+            started.append(self._start(row))
+            if len(started) >= LOOKAHEAD:
+                yield _finish(*started.popleft())
+        while started:
+            yield _finish(*started.popleft())
+
+    def _start(self, row: Row) -> tuple[Record, Stream | None]:
+        record: Record = {"id": row.line, "line": row.line}
+        try:
+            fields = row.fields()
+            record["id"] = _valid_json(fields.pop("id", row.line))
+            check_fields(fields)
+            if "prompt" in fields:
+                return record, self._model.stream(**self._defaults | fields)
+            return record, self._model.stream_chat(**self._defaults | fields)
+        except Error as error:
+            return _failed(record, error), None
+
+
+def _finish(record: Record, stream: Stream | None) -> Record:
+    if stream is None:
+        return record
+    try:
+        done = stream.result()
+    except Error as error:
+        return _failed(record, error)
+    record |= {"text": done.text, "finish_reason": done.finish_reason}
+    record |= {"prompt_tokens": done.prompt_tokens, "completion_tokens": len(done.tokens)}
+    if done.dropped_messages:
+        record["dropped_messages"] = done.dropped_messages
+    if done.logprobs is not None:
+        record["logprobs"] = list(map(asdict, done.logprobs))
+    return record
+
+
+def _failed(record: Record, error: Error) -> Record:
+    return record | {"error": f"line {record['line']}: {error}"}
+
+
+def _valid_json(value: Any) -> Any:
+    try:
+        json.dumps(value, allow_nan=False)
+    except (ValueError, RecursionError):
+        raise Error("the id must be plain JSON, without NaN or infinity") from None
+    return value
