@@ -25,7 +25,7 @@ from .perplexity import Perplexity, cut_into_windows, measure
 from .progress import Progress, no_progress
 from .request import Generation
 from .resources import choose_cache, choose_context, choose_threads
-from .sampler import Sampler, Workspace
+from .sampler import Sampler
 from .schema import Schemas
 from .sequences import Cache
 from .stream import Completion, Stream
@@ -107,7 +107,6 @@ class Model:
         self.weights = load_weights(source, progress)
         self._stop_ids = frozenset([*source.stop_ids, *self.tokenizer.end_ids()])
         self._engine: Engine | None = Engine(self.config, self.weights, cache, self.threads)
-        self._workspace = Workspace(self.tokenizer.vocab_size)
         self._cache = Cache(self._engine, self.context)
         self._schemas: dict[frozenset[int], Schemas] = {}  # by the tokens that end a reply
 
@@ -250,12 +249,12 @@ class Model:
             constraint = self._schemas[stop_ids].constraint(options.json_schema)
         elif options.ignore_eos:
             stop_ids = frozenset()
-        sampler = Sampler(options, prompt, self._workspace, constraint)
+        sampler = Sampler(options, prompt, count, constraint)
         text = TextStream(
             self.tokenizer, [] if chat else prompt, options.stop
         )  # a reply is a text of its own
         shorten = chat.shorten if chat else None
-        request = Generation(prompt, options, sampler, text, stop_ids, self.context, count, shorten)
+        request = Generation(prompt, options, sampler, text, stop_ids, self.context, shorten)
         return Stream(engine, request, chat)
 
     def _conversation(self, messages: Sequence[Message], variables: Mapping[str, Any] | None) -> Conversation:

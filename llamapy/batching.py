@@ -21,7 +21,11 @@ class Batcher:
         """Let go of the requests that have finished."""
         index = 0
         while index < min(len(self.requests), MOST_RUNNING):
-            if (request := self.requests[index]).finish_reason:
+            request = self.requests[index]
+            if request.abandoned:
+                self._cache.release(request.abandoned)
+                request.abandoned = None
+            if request.finish_reason:
                 self._cache.release(request.sequence, request.reusable)
                 del self.requests[index]
             else:

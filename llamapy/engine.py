@@ -6,9 +6,9 @@ from functools import cached_property
 
 import numpy as np
 
+from .backends.cpu.abi import Draw
 from .backends.cpu.backend import CpuBackend
 from .batching import Batcher
-from .errors import Error
 from .formats.session import fingerprint
 from .graph import Graph
 from .kv_cache import Batch, Chunk, KVCache
@@ -44,14 +44,21 @@ class Engine:
             if not batch:
                 return
             logits, row = self.forward(list(batch.values())), 0
+
+            draws: dict[Request, Draw] = {}
             for request, chunk in batch.items():
-                if chunk.wanted and not request.finish_reason:
-                    self._deliver(request, logits[row : row + len(chunk.wanted)])
-                row += len(chunk.wanted)
-                with cache:
+                rows = range(row, row := row + len(chunk.wanted))
+                if rows and not request.finish_reason:
+                    with request:
+                        if draw := request.read(logits, rows):
+                            draws[request] = draw
+            for request, token in zip(draws, self.backend.sample(list(draws.values())), strict=True):
+                with request:
+                    request.take(token)
+
+            with cache:
+                for chunk in batch.values():
                     cache.advance(chunk.sequence, chunk.stop)
-                    if request.sequence is not chunk.sequence:  # it starts again, from a shorter prompt
-                        cache.release(chunk.sequence)
 
     def forward(self, chunks: list[Chunk]) -> np.ndarray:
         """(wanted slots, vocab_size), valid until the next call. The chunks' slots must be reserved."""
@@ -99,13 +106,3 @@ class Engine:
     def close(self) -> None:
         with self.lock:
             self.backend.close()
-
-    @staticmethod
-    def _deliver(request: Request, logits: np.ndarray) -> None:
-        try:
-            request.take(logits)
-        except Error as error:
-            request.fail(error)
-        except BaseException:  # Ctrl-C: this request may be half updated, but the others can go on
-            request.fail(Error("the request was interrupted"))
-            raise

@@ -6,10 +6,11 @@ from collections.abc import Callable
 
 import numpy as np
 
+from .backends.cpu.abi import Draw
 from .errors import Error
 from .kv_cache import Sequence
 from .options import Options
-from .sampler import Logprob, Sampler
+from .sampler import Sampler
 from .tokenizer import TextStream
 
 # Given the length of a reply that has filled the context: a shorter prompt for it, if there is one.
@@ -21,14 +22,29 @@ class Request(ABC):
 
     def __init__(self, tokens: list[int], first_wanted: int) -> None:
         self.sequence = Sequence(tokens)
+        self.abandoned: Sequence | None = None  # for a shorter one, and its pages have yet to be released
         self.first_wanted = first_wanted  # the tokens from this slot on have yet to give their logits
         self.cached_tokens: int | None = None  # that needed no computing; known once it has started
         self.finish_reason: str | None = None
         self.error: Error | None = None
 
     @abstractmethod
-    def take(self, logits: np.ndarray) -> None:
-        """(rows, vocab_size), from `first_wanted` on, and valid only during the call."""
+    def read(self, logits: np.ndarray, rows: range) -> Draw | None:
+        """These rows of a step's logits are for `first_wanted` on. Asks for a token, if it needs one."""
+
+    def take(self, token: int) -> None:
+        """The token that it asked for."""
+        raise NotImplementedError
+
+    def __enter__(self) -> "Request":
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
+        """An error while it is updated ends this request alone. So does Ctrl-C, which is passed on."""
+        if error is None:
+            return False
+        self.fail(error if isinstance(error, Error) else Error("the request was interrupted"))
+        return isinstance(error, Error)
 
     def fail(self, error: Error) -> None:
         """For this request's caller, who may not be the one running the step."""
@@ -47,9 +63,9 @@ class Scoring(Request):
         self._out, self.reusable = out, reusable
         self.finish_reason = None if len(out) else "length"
 
-    def take(self, logits: np.ndarray) -> None:
-        self._out[: len(logits)], self._out = logits, self._out[len(logits) :]
-        self.first_wanted += len(logits)
+    def read(self, logits: np.ndarray, rows: range) -> None:
+        self._out[: len(rows)], self._out = logits[rows.start : rows.stop], self._out[len(rows) :]
+        self.first_wanted += len(rows)
         if not len(self._out):
             self.finish_reason = "length"
 
@@ -65,32 +81,29 @@ class Generation(Request):
         text: TextStream,
         stop_ids: frozenset[int],
         context: int,
-        token_count: int,
         shorten: Shorten | None = None,
     ) -> None:
         super().__init__(prompt, len(prompt) - 1)
-        self._options, self._sampler, self._text, self._stop_ids = options, sampler, text, stop_ids
+        self._options, self.sampler, self._text, self._stop_ids = options, sampler, text, stop_ids
         self._context, self._shorten = context, shorten
-        self._token_count = token_count  # the classifier's rows past this are padding, and never sampled
         self.prompt_length = len(prompt)
         self.tokens: list[int] = []  # the new ones
-        self.logprobs: list[Logprob] | None = None if options.logprobs is None else []
         self.pieces: deque[str] = deque()  # text that the caller has yet to take
         if options.max_tokens == 0:
             self._finish("length")
 
-    def take(self, logits: np.ndarray) -> None:
-        """Sample the next token, and see whether it ends the text."""
-        row, constraint = logits[0, : self._token_count], self._sampler.constraint
-        token = self._sampler.sample(row)
+    def read(self, logits: np.ndarray, rows: range) -> Draw:
+        return self.sampler.prepare(logits, rows.start)
+
+    def take(self, token: int) -> None:
+        """Add the next token, and see whether it ends the text."""
         if token in self._stop_ids:
             return self._finish("stop")
-        if self.logprobs is not None:
-            self.logprobs.append(Logprob.of(token, row, self._options.logprobs or 0))
+        self.sampler.accept(token)
         self.tokens.append(token)
         self.sequence.tokens.append(token)
         self.pieces.append(self._text.add(token))
-        if self._text.stopped or (constraint and constraint.complete):
+        if self._text.stopped or (self.sampler.constraint and self.sampler.constraint.complete):
             return self._finish("stop")
         if len(self.tokens) == self._options.max_tokens:
             return self._finish("length")
@@ -98,7 +111,8 @@ class Generation(Request):
             prompt = self._shorten and self._shorten(len(self.tokens))
             if not prompt:
                 return self._finish("length")
-            self.sequence, self.prompt_length = Sequence(prompt + self.tokens), len(prompt)
+            self.abandoned, self.sequence = self.sequence, Sequence(prompt + self.tokens)
+            self.prompt_length = len(prompt)
             self.cached_tokens = None
         self.first_wanted = len(self.sequence.tokens) - 1
 

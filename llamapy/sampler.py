@@ -2,16 +2,13 @@
 
 import math
 import os
-from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
 
-from .backends.cpu.abi import DIGITS, Sampling, SamplingMemory, words
-from .backends.cpu.native import load_libraries
+from .backends.cpu.abi import NO_TOKEN, Draw
 from .errors import Error
 from .options import Options
-from .quant import BLOCK, aligned_zeros, padded
 from .schema import Constraint
 
 NOT_FINITE = "the model computed NaN or infinity: its weights are damaged; get the file again"
@@ -35,56 +32,50 @@ class Random:
         return ((state * 0x2545F4914F6CDD1D & MASK_64) >> 40) / 2**24
 
 
-class Workspace:
-    """The compiled part, `kernels/sampling.py`, and its memory. Samplers take turns with it."""
-
-    def __init__(self, vocab_size: int) -> None:
-        self.sample = load_libraries("common")["common"].function("sample")
-        size = padded(vocab_size)
-        self.scores = aligned_zeros(4 * size).view(np.float32)[:vocab_size]
-        lists = [np.zeros(count, np.int32) for count in (size + 1, size + 1, DIGITS)]
-        self.memory = SamplingMemory(vocab_size, self.scores, np.zeros(size // BLOCK, np.float32), *lists)
-
-
 class Sampler:
-    """One request's choices, with a random stream of its own."""
+    """One request's choices, with a random stream of its own. `kernels/sampling.py` makes the draws."""
 
     def __init__(
-        self, options: Options, prompt: list[int], workspace: Workspace, constraint: Constraint | None = None
+        self, options: Options, prompt: list[int], vocab_size: int, constraint: Constraint | None = None
     ) -> None:
-        self._options, self._workspace, self.constraint = options, workspace, constraint
-        self._random, count = Random(options.seed), len(workspace.scores)
-        top_k, top_p = (
-            options.top_k * (options.top_k < count),
-            options.top_p if 0 < options.top_p < 1 else 2.0,
-        )
-        self._arguments = words(
-            [workspace.memory, Sampling(options.temperature, top_k, top_p, options.min_p)]
-        )
+        self._options, self._vocab_size, self.constraint = options, vocab_size, constraint
+        top_k = options.top_k if options.top_k < vocab_size else 0
+        self._settings = vocab_size, options.temperature, top_k, options.top_p, options.min_p
+        self._random = Random(options.seed)
+        self._coin = self._random.coin()
 
         biases = options.logit_bias or {}
         self._biases = (
             (np.array(list(biases)), np.array(list(biases.values()), np.float32)) if biases else None
         )
-        self._seen = {token for token in prompt if token < count} if options.repeat_penalty != 1 else set()
-        self._chosen = Counter[int]()
+        self._seen = (
+            {token for token in prompt if token < vocab_size} if options.repeat_penalty != 1 else set()
+        )
+        self._chosen: dict[int, int] = {}  # how often
+        self._own_logprobs = np.empty(0)
+        self.logprobs: list[Logprob] | None = None if options.logprobs is None else []
 
-    def sample(self, logits: np.ndarray) -> int:
-        scores = self._workspace.scores
-        scores[:] = logits
+    def prepare(self, logits: np.ndarray, row: int) -> Draw:
+        """Adjust a row of a step's logits. This settles nothing, so an interrupted step can be repeated."""
+        scores = logits[row, : self._vocab_size]
+        if self.logprobs is not None:
+            self._own_logprobs = log_softmax(scores)
         self._adjust(scores)
-        token = int(scores.argmax())  # a NaN counts as the largest
-        largest = scores.item(token)
-        if not math.isfinite(largest):
-            raise Error("logit_bias rules out every token" if math.isfinite(logits.max()) else NOT_FINITE)
-        if self._options.temperature > max(abs(largest), 1) * 1e-30:  # else 0, or too near it to divide by
-            token = self._workspace.sample(self._arguments + words([largest, self._random.coin()]))
-        self._chosen[token] += 1
+        return Draw(row, *self._settings, self._coin)
+
+    def accept(self, token: int) -> None:
+        """What the draw gave, unless it ends the text."""
+        if token == NO_TOKEN:
+            raise Error(f"logit_bias rules out every token, or {NOT_FINITE}" if self._biases else NOT_FINITE)
+        self._coin = self._random.coin()
+        self._chosen[token] = self._chosen.get(token, 0) + 1
         if self._options.repeat_penalty != 1:
             self._seen.add(token)
         if self.constraint:
             self.constraint.accept(token)
-        return token
+        if self.logprobs is not None:
+            self.logprobs.append(Logprob.of(token, self._own_logprobs, self._options.logprobs or 0))
+            self._own_logprobs = np.empty(0)
 
     def _adjust(self, scores: np.ndarray) -> None:
         options = self._options
@@ -109,10 +100,10 @@ class Logprob:
     top: dict[int, float]  # the likeliest tokens in its place, in falling order
 
     @classmethod
-    def of(cls, token: int, logits: np.ndarray, alternatives: int) -> "Logprob":
-        logprobs, top = log_softmax(logits), list[int]()
+    def of(cls, token: int, logprobs: np.ndarray, alternatives: int) -> "Logprob":
+        top: list[int] = []
         if alternatives:
-            rank = max(len(logits) - alternatives, 0)
+            rank = max(len(logprobs) - alternatives, 0)
             reaching = np.flatnonzero(logprobs >= np.partition(logprobs, rank)[rank]).tolist()
             top = sorted(reaching, key=logprobs.item, reverse=True)[:alternatives]
         return cls(token, logprobs.item(token), {other: logprobs.item(other) for other in top})

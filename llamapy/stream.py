@@ -57,7 +57,7 @@ class Stream(Iterator[str]):
             "".join(self._taken),
             self.tokens,
             str(request.finish_reason),
-            request.logprobs,
+            self.logprobs,
             request.prompt_length,
             min(request.cached_tokens or 0, request.prompt_length),
             self.dropped_messages,
@@ -69,7 +69,7 @@ class Stream(Iterator[str]):
 
     @property
     def logprobs(self) -> list[Logprob] | None:
-        return self._request.logprobs
+        return self._request.sampler.logprobs
 
     @property
     def dropped_messages(self) -> int:

@@ -7,12 +7,35 @@ import transformers
 from support import random_tokens, reference_logits
 
 import llamapy
+from llamapy.backends.cpu.draws import DrawMemory
+from llamapy.backends.cpu.team import ThreadTeam
 from llamapy.options import Options
-from llamapy.sampler import Random, Sampler, Workspace
+from llamapy.quant import padded
+from llamapy.sampler import Random, Sampler
 
 
-def sample(logits, workspace=None, **options):
-    return Sampler(Options(**options), [], workspace or Workspace(len(logits))).sample(np.float32(logits))
+class Drawer:
+    """A sampler and its kernel, without a model."""
+
+    def __init__(self, options, prompt, vocab_size):
+        self.sampler, self.logits = (
+            Sampler(options, prompt, vocab_size),
+            np.zeros((1, padded(vocab_size)), "f"),
+        )
+        self.draws = DrawMemory(self.logits)
+        self.team = ThreadTeam([[self.draws.call]], 1, self.draws.scratch_floats)
+
+    def sample(self, logits):
+        self.logits[0], self.logits[0, : len(logits)] = 99, logits
+        self.draws.fill([self.sampler.prepare(self.logits, 0)])
+        self.team.run(0)
+        (token,) = self.draws.tokens()
+        self.sampler.accept(token)
+        return token
+
+
+def sample(logits, **options):
+    return Drawer(Options(**options), [], len(logits)).sample(logits)
 
 
 def plain_sample(logits, temperature, top_p, coin):
@@ -29,7 +52,7 @@ def plain_sample(logits, temperature, top_p, coin):
 @pytest.mark.parametrize("temperature", [0.01, 0.7, 3])
 def test_the_sampler_draws_from_the_nucleus(temperature, top_p):
     rng, coins = np.random.default_rng(0), Random(5)
-    sampler = Sampler(Options(temperature=temperature, top_p=top_p, seed=5), [], Workspace(77))
+    sampler = Drawer(Options(temperature=temperature, top_p=top_p, seed=5), [], 77)
     for _ in range(200):
         logits = rng.normal(0, 3, 77).round().astype(np.float32)  # with ties
         logits[3] = -np.inf
@@ -44,7 +67,7 @@ def test_filters_keep_what_transformers_keeps(top_k, top_p, min_p):
     options = Options(temperature=0.8, top_k=top_k, top_p=top_p, min_p=min_p, seed=5)
     if top_k > 300 and top_p == 1 and not min_p:
         options.min_p = 1e-9  # with no filter at all, the draw goes by id, as in run.c
-    sampler = Sampler(options, [], Workspace(300))
+    sampler = Drawer(options, [], 300)
     warpers = [
         transformers.TemperatureLogitsWarper(0.8),
         transformers.TopKLogitsWarper(top_k),
@@ -60,15 +83,19 @@ def test_filters_keep_what_transformers_keeps(top_k, top_p, min_p):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_softmax_rounds_as_run_c_s_running_sum_does(instruction_set, seed):
-    logits, workspace = np.random.default_rng(seed).normal(0, 2, 32001).astype(np.float32), Workspace(32001)
+    logits, drawer = (
+        np.random.default_rng(seed).normal(0, 2, 32001).astype(np.float32),
+        Drawer(Options(), [], 32001),
+    )
     logits[100 * seed] = 18
-    sample(logits, workspace)
+    drawer.sample(logits)
+    probabilities = drawer.team._memory[2].scratch.view(np.float32)[:32001]
     weights = np.exp(logits - 18)
     assert weights.cumsum()[-1] != pytest.approx(weights.sum(dtype=float), rel=1e-4)
-    np.testing.assert_allclose(workspace.scores, weights / weights.cumsum()[-1], rtol=1e-6)
+    np.testing.assert_allclose(probabilities, weights / weights.cumsum()[-1], rtol=1e-6)
 
 
-def test_edges():
+def test_edges(instruction_set):
     assert sample([0, 2, 2, 1], temperature=0) == 1
     assert sample([0, 2, 3, 1], temperature=1e-20) == 2
     assert sample([0, 2, 3, 1], temperature=1e-20, logit_bias={1: 1e30}) == 1
@@ -76,8 +103,9 @@ def test_edges():
     assert sample([-np.inf, 0, -np.inf], top_k=2) == 1
     assert sample([0, 1, 2], temperature=1e30, logit_bias={"0": -np.inf, 2: -np.inf}) == 1
     assert {sample([0] * 3, top_k=0, top_p=1, seed=seed) for seed in range(30)} == {0, 1, 2}
-    with pytest.raises(llamapy.Error, match="NaN"):
-        sample([0, np.nan, 1])
+    for damaged in np.nan, -np.nan, np.inf:
+        with pytest.raises(llamapy.Error, match="NaN"):
+            sample([0] * 40 + [damaged, 1] + [0] * 40)
     with pytest.raises(llamapy.Error, match="rules out every token"):
         sample([0], logit_bias={0: -np.inf})
 
@@ -95,7 +123,7 @@ def test_the_repeat_penalty_is_that_of_transformers(tiny):
 
 def test_presence_and_frequency_count_generated_tokens_only():
     def choices(**options):
-        sampler = Sampler(Options(temperature=0, **options), [0, 0, 0], Workspace(3))
+        sampler = Drawer(Options(temperature=0, **options), [0, 0, 0], 3)
         return [sampler.sample(np.float32([2.5, 1, 0])) for _ in range(6)]
 
     assert choices(presence_penalty=2) == [0, 1, 0, 0, 0, 0]

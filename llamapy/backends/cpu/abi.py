@@ -24,6 +24,7 @@ SPAN = 16  # most tokens of one sequence that attend in one job
 SEGMENT = 256  # slots under one partial softmax
 MOST_QUERIES = 8  # in a register tile of attention, on any CPU
 DIGITS = 256  # of the sampler's sort
+NO_TOKEN = -1  # what it gives where the largest logit is NaN or infinite
 COUNTER_STRIDE = 16  # words between counters, so that no two share a cache line
 
 
@@ -54,7 +55,7 @@ class Step(NamedTuple):
     positions: Ints  # (tokens,): for RoPE
     slots: Ints  # (tokens,): each one's place in its sequence's pages
     wanted: Ints  # (wanted,): the rows that want logits
-    spans: Ints  # (spans, 3): a `Span` each
+    spans: Ints  # (spans + 1, 3): a `Span` each. The last is there twice, so that kernels may look ahead
     pieces: Ints  # (1,): in how many pieces a token's attention is computed
 
 
@@ -85,20 +86,21 @@ def attention_scratch(heads: Heads) -> int:
     return MOST_QUERIES * per_query + BLOCK + SPAN * heads.group * heads.padded_size
 
 
-class Sampling(NamedTuple):
+class Draw(NamedTuple):
+    """One token to sample."""
+
+    row: int  # of the logits
+    vocab_size: int  # columns past this are padding
     temperature: float
     top_k: int  # 0 is off
-    top_p: float  # 2 is off: rounding can take a sum above 1
+    top_p: float  # 0 and 1 are off
     min_p: float
+    coin: float  # uniform in [0, 1)
 
 
-class SamplingMemory(NamedTuple):
-    vocab_size: int
-    scores: Floats  # (padded vocab_size,): logits, which become probabilities
-    block_tops: Floats  # (padded vocab_size / 32,)
-    candidates: Words  # (padded vocab_size + 1,)
-    spare: Words  # (padded vocab_size + 1,)
-    digit_counts: Words  # (DIGITS,)
+def sampling_scratch(stride: int) -> int:
+    """Floats that a thread needs in `sample`."""
+    return 3 * (stride + BLOCK) + DIGITS + stride // BLOCK
 
 
 class Job(NamedTuple):
@@ -126,8 +128,8 @@ class Instruction(NamedTuple):
 
 class Team(NamedTuple):
     threads: int
-    program: Ints  # (length, fields of Instruction)
-    length: int
+    instructions: Ints  # (instructions, fields of Instruction)
+    program: Ints  # (2,): the first of those that this step runs, and the end
     scratch: Floats  # (threads, scratch_stride)
     scratch_stride: int
     give_way: int  # address of the system's call that lets another thread run

@@ -4,10 +4,13 @@ import numpy as np
 
 from ...graph import Graph, Tensor
 from ...kv_cache import Batch, KVCache
-from .abi import Heads, attention_scratch
+from .abi import Draw, Heads, attention_scratch
+from .draws import DrawMemory
 from .lowering import Program
 from .step import StepMemory
 from .team import ThreadTeam
+
+FORWARD, SAMPLE = 0, 1  # the team's programs
 
 
 class CpuBackend:
@@ -16,7 +19,9 @@ class CpuBackend:
         self.pages = self._step.pages
         program = Program(graph.nodes, self._step)
         heads = [x for call in program.calls for x in call.arguments if isinstance(x, Heads)]
-        self._team = ThreadTeam(program.calls, threads, max(map(attention_scratch, heads), default=0))
+        self._draws = DrawMemory(program.array(result))
+        scratch = max([self._draws.scratch_floats, *map(attention_scratch, heads)])
+        self._team = ThreadTeam([program.calls, [self._draws.call]], threads, scratch)
         self._result = program.array(result)[:, : result.width]
         self._rows = self._step.wanted_count if result.wanted_only else self._step.token_count
 
@@ -26,8 +31,14 @@ class CpuBackend:
         The caller has checked the tokens, and reserved their slots.
         """
         self._step.fill()
-        self._team.run()
+        self._team.run(FORWARD)
         return self._result[: self._rows[0]]
+
+    def sample(self, draws: list[Draw]) -> list[int]:
+        """A token from some rows of that result, which the caller may have changed."""
+        self._draws.fill(draws)
+        self._team.run(SAMPLE)
+        return self._draws.tokens()
 
     def close(self) -> None:
         self._team.close()

@@ -17,11 +17,11 @@ class BandwidthMeter:
         self._memory = np.ones((ROWS, WIDTH), np.float32)
         rows = Rows(self._memory, WIDTH, WIDTH)
         self._team = ThreadTeam(
-            [Call("bandwidth", "read_rows", (rows,), constant(ROWS), 1, constant(1))], threads, BLOCK
+            [[Call("bandwidth", "read_rows", (rows,), constant(ROWS), 1, constant(1))]], threads, BLOCK
         )
 
     def bytes_per_second(self) -> float:
         start = time.perf_counter()
         for _ in range(PASSES):
-            self._team.run()
+            self._team.run(0)
         return PASSES * self._memory.nbytes / (time.perf_counter() - start)

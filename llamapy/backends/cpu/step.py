@@ -18,7 +18,9 @@ class StepMemory:
             :, None
         ]
         tokens, positions, slots, wanted = np.zeros((4, batch.capacity), np.int64)
-        self.arrays = Step(tokens, positions, slots, wanted, np.zeros(3 * batch.capacity, np.int64), pieces)
+        self.arrays = Step(
+            tokens, positions, slots, wanted, np.zeros(3 * batch.capacity + 3, np.int64), pieces
+        )
         self._tables: list[array[int]] = []  # each chunk's page addresses, which the spans point to
 
     def fill(self) -> None:
@@ -46,6 +48,8 @@ class StepMemory:
         count, segments = len(tokens), max(slots) // SEGMENT + 1
         pieces = segments if count * segments <= self.capacity else 1
 
-        for target, values in zip(self.arrays, (tokens, positions, slots, wanted, spans), strict=False):
+        for target, values in zip(
+            self.arrays, (tokens, positions, slots, wanted, spans + spans[-3:]), strict=False
+        ):
             target.data[: len(values)] = array(target.dtype.char, values)
         self._counts[:] = count, len(wanted), len(spans) // 3, self._kv_heads * pieces, pieces

@@ -6,7 +6,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from queue import SimpleQueue
 
 import numpy as np
@@ -18,15 +18,17 @@ from .native import load_libraries
 
 
 class ThreadTeam:
-    """Runs a list of calls on `threads` threads, the caller's among them."""
+    """Runs any of a few lists of calls on `threads` threads, the caller's among them."""
 
-    def __init__(self, calls: list[Call], threads: int, scratch_floats: int) -> None:
+    def __init__(self, programs: list[list[Call]], threads: int, scratch_floats: int) -> None:
+        calls, self._chosen = [call for program in programs for call in program], np.zeros(2, np.int64)
+        self._bounds = np.array(list(pairwise(accumulate(map(len, programs), initial=0))))
         libraries = load_libraries("threads", *sorted({call.library for call in calls}))
         # All arguments in one array: a step's weights flush the caches, and a stream is quickly read again.
         packed = [words(call.arguments) for call in calls]
         arguments = np.frombuffer(b"".join(packed), np.uint8)
         addresses = accumulate(map(len, packed), initial=arguments.ctypes.data)
-        program = words(
+        instructions = words(
             Instruction(
                 libraries[c.library].address(c.kernel),
                 address,
@@ -43,8 +45,8 @@ class ThreadTeam:
         counters = aligned_zeros((3 + threads) * COUNTER_STRIDE * 8).reshape(3 + threads, -1)
         team = Team(
             threads,
-            np.frombuffer(program, np.int64),
-            len(calls),
+            np.frombuffer(instructions, np.int64),
+            self._chosen,
             scratch,
             scratch_stride,
             _give_way(),
@@ -58,7 +60,8 @@ class ThreadTeam:
         self._helpers = [Helper(partial(follow, me)) for me in range(1, threads)]
         self.close = weakref.finalize(self, _dismiss, self._helpers)
 
-    def run(self) -> None:
+    def run(self, program: int) -> None:
+        self._chosen[:] = self._bounds[program]
         for helper in self._helpers:
             if helper.inbox.empty():
                 helper.inbox.put(True)

@@ -17,7 +17,7 @@ from numba import float32
 from ....kv_cache import PAGE
 from ....quant import BLOCK
 from ..abi import MOST_QUERIES, SEGMENT, Floats, Heads, Ints, Job, Rows, Span, Step, Words
-from .language import as_floats, as_halves, as_words, inline, prefetch, read, round_up, row
+from .language import as_floats, as_halves, as_words, inline, prefetch, prefetch_to_l2, read, round_up, row
 from .simd import (
     FLOAT_TILE_ROWS,
     LARGEST_HALF,
@@ -48,20 +48,28 @@ class Scratch(NamedTuple):
     queries: Floats  # (the job's queries + MOST_QUERIES, padded_size)
 
 
+class Segment(NamedTuple):
+    """Where one KV head's keys and values are, from a multiple of SEGMENT on."""
+
+    pages: Ints
+    offset: int  # into each of them
+    length: int  # slots, up to the end of the sequence
+
+
 def attention_kernels(cache_dtype: str) -> list[Callable[..., Any]]:
     as_cached, limit = (as_halves, LARGEST_HALF) if cache_dtype == "f16" else (as_floats, math.inf)
 
     @inline
-    def keys_of(pages: Ints, heads: Heads, kv_head: int, slot: int) -> Any:
-        """The keys of the page that holds a slot. Its values follow them."""
-        return as_cached(pages[slot // PAGE]) + heads.offset + kv_head * heads.stride
+    def keys_of(segment: Segment, slot: int) -> Any:
+        """The keys of the page that holds a slot, or else of the last page. Its values follow them."""
+        return as_cached(segment.pages[min(slot, segment.length - 1) // PAGE]) + segment.offset
 
     def remember(job: Job, k: Rows, v: Rows, heads: Heads, step: Step) -> None:
         """Write one span's keys and values, for the KV head `job.part`, into their pages."""
         span = read(Span, step.spans, job.first)
         for token in range(span.first, span.last):
             slot = step.slots[token]
-            keys, place = keys_of(span.pages, heads, job.part, slot), slot % PAGE
+            keys, place = keys_of(segment_at(step, job.first, heads, job.part, 0), slot), slot % PAGE
             values = keys + heads.size * PAGE + place * heads.padded_size
             key, value = row(k, token) + job.part * heads.size, row(v, token) + job.part * heads.size
             for i in range(heads.size):
@@ -72,18 +80,19 @@ def attention_kernels(cache_dtype: str) -> list[Callable[..., Any]]:
         """One span against one KV head, which is read once for all the query heads that share it."""
         span, size, pieces = read(Span, step.spans, job.first), heads.padded_size, step.pieces[0]
         kv_head, piece = divmod(job.part, pieces)
-        scratch, count, end = carve(job.scratch, size), (span.last - span.first) * heads.group, 0
+        scratch, count = carve(job.scratch, size), (span.last - span.first) * heads.group
         for query in range(count):
             token, head = token_and_head(span, heads, kv_head, query)
             for i in range(heads.size):
                 scratch.queries[query * size + i] = row(q, token)[head * heads.size + i] * heads.scale
             clear(partial_result(partials, heads, token * pieces + piece, head), size)
-            end = max(end, step.slots[token] + 1)
+        end = step.slots[span.last - 1] + 1
         if pieces > 1:
             end = min(end, (piece + 1) * SEGMENT)
 
         for start in range(piece * SEGMENT, end, SEGMENT):
-            pages = span.pages + start // PAGE
+            segment = segment_at(step, job.first, heads, kv_head, start)
+            following = segment_after(step, job.first, heads, kv_head, start)
             for first in range(0, count, FLOAT_TILE_ROWS):
                 queries = min(FLOAT_TILE_ROWS, count - first)
                 for i in range(FLOAT_TILE_ROWS):  # a row of the register tile that has no query sees nothing
@@ -93,9 +102,9 @@ def attention_kernels(cache_dtype: str) -> list[Callable[..., Any]]:
                     scratch.oldest[i] = oldest
                     scratch.visible[i] = min(max(reach, 0), SEGMENT) if oldest < SEGMENT else 0
                 if queries <= FEW_QUERIES:
-                    attend_segment(scratch, first, FEW_QUERIES, pages, heads, kv_head)
+                    attend_segment(scratch, first, FEW_QUERIES, heads, segment, following)
                 else:
-                    attend_segment(scratch, first, FLOAT_TILE_ROWS, pages, heads, kv_head)
+                    attend_segment(scratch, first, FLOAT_TILE_ROWS, heads, segment, following)
                 for i in range(queries):
                     if scratch.visible[i]:
                         token, head = token_and_head(span, heads, kv_head, first + i)
@@ -104,7 +113,7 @@ def attention_kernels(cache_dtype: str) -> list[Callable[..., Any]]:
 
     @inline
     def attend_segment(
-        scratch: Scratch, first: int, queries: int, pages: Ints, heads: Heads, kv_head: int
+        scratch: Scratch, first: int, queries: int, heads: Heads, segment: Segment, following: Segment
     ) -> None:
         """Partial results for one register tile of queries."""
         size, begin, length = heads.padded_size, SEGMENT, 0
@@ -114,14 +123,18 @@ def attention_kernels(cache_dtype: str) -> list[Callable[..., Any]]:
 
         q, to_values = scratch.queries + first * size, heads.size * PAGE
         for start in range(begin, length, PAGE):  # scores = q @ keys
-            keys = keys_of(pages, heads, kv_head, start)
-            if start + PAGE < length:
-                upcoming = keys_of(pages, heads, kv_head, start + PAGE)
-            else:  # after the last keys come the first values
-                upcoming = keys_of(pages, heads, kv_head, begin) + to_values
+            keys, later = keys_of(segment, start), keys_of(following, start - begin)
+            # After the last keys come the first values.
+            soon = (
+                keys_of(segment, start + PAGE)
+                if start + PAGE < length
+                else keys_of(segment, begin) + to_values
+            )
             for lane in range(0, PAGE, TILE_LANES):
                 total = zeros(queries, TILE_LANES)
-                total = accumulate(total, queries, q, size, keys + lane, PAGE, heads.size, upcoming + lane)
+                total = accumulate(
+                    total, queries, q, size, keys + lane, PAGE, heads.size, soon + lane, later + lane
+                )
                 store(scratch.scores + start + lane, total, SEGMENT)
 
         for i in range(queries):
@@ -134,10 +147,13 @@ def attention_kernels(cache_dtype: str) -> list[Callable[..., Any]]:
         for lane in range(0, size, TILE_LANES):  # results = weights @ values
             total = zeros(queries, TILE_LANES)
             for start in range(begin, length, PAGE):
-                values = keys_of(pages, heads, kv_head, start) + to_values + lane
-                upcoming = keys_of(pages, heads, kv_head, min(start + PAGE, length - 1)) + to_values + lane
+                values, soon = (
+                    keys_of(segment, start) + to_values + lane,
+                    keys_of(segment, start + PAGE) + to_values + lane,
+                )
+                later = keys_of(following, start - begin) + to_values + lane
                 weights, depth = scratch.scores + start, min(PAGE, length - start)
-                total = accumulate(total, queries, weights, SEGMENT, values, size, depth, upcoming)
+                total = accumulate(total, queries, weights, SEGMENT, values, size, depth, soon, later)
             store(scratch.results + lane, total, size + BLOCK)
 
     return [remember, attend, combine]
@@ -158,12 +174,38 @@ def combine(job: Job, out: Rows, partials: Rows, heads: Heads, step: Step) -> No
 
 
 @inline
+def segment_at(step: Step, span_index: int, heads: Heads, kv_head: int, start: int) -> Segment:
+    span = read(Span, step.spans, span_index)
+    length = step.slots[span.last - 1] + 1 - start
+    return Segment(span.pages + start // PAGE, heads.offset + kv_head * heads.stride, length)
+
+
+@inline
+def segment_after(step: Step, span_index: int, heads: Heads, kv_head: int, start: int) -> Segment:
+    """What this thread most likely reads next: jobs go by segment, then by KV head, then by span."""
+    if segment_at(step, span_index, heads, kv_head, start).length > SEGMENT:
+        return segment_at(step, span_index, heads, kv_head, start + SEGMENT)
+    return segment_at(
+        step, span_index + (kv_head + 1) // heads.kv_heads, heads, (kv_head + 1) % heads.kv_heads, 0
+    )
+
+
+@inline
 def accumulate(
-    total: Vector, rows: int, a: Floats, a_stride: int, b: Any, b_stride: int, depth: int, upcoming: Any
+    total: Vector,
+    rows: int,
+    a: Floats,
+    a_stride: int,
+    b: Any,
+    b_stride: int,
+    depth: int,
+    soon: Any,
+    later: Any,
 ) -> Vector:
     """total + a @ b, for a (rows, depth) and b (depth, TILE_LANES). Meanwhile fetches the next b."""
     for i in range(depth):
-        prefetch(upcoming + i * b_stride)
+        prefetch(soon + i * b_stride)
+        prefetch_to_l2(later + i * b_stride)
         total = fma(load(a + i, 1, rows, a_stride), load(b + i * b_stride, TILE_LANES), total)
     return total
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from ....quant import BLOCK, Q8_0, Format
 from ..abi import ACTIVATION_SCALE, ACTIVATION_TERMS, Bytes, Floats, Job, Rows, Step, Tiles, activation_words
-from .language import as_words, inline, prefetch, prefetch_to_write, row
+from .language import as_words, inline, prefetch, prefetch_to_l2, prefetch_to_write, row
 from .simd import (
     DOT_TAKES_FULL_BYTES,
     FLOAT_TILE_ROWS,
@@ -135,12 +135,24 @@ def matmul_kernels(format: Format) -> list[Callable[..., Any]]:
 
     @inline
     def product(
-        out: Rows, x: Rows, weight: Tiles, addend: Rows, tile: int, token: int, tokens: int, lanes: int
+        out: Rows,
+        x: Rows,
+        weight: Tiles,
+        addend: Rows,
+        tile: int,
+        token: int,
+        tokens: int,
+        lanes: int,
+        upcoming: Bytes,
+        pace: int,
     ) -> None:
         """One tile by `tokens` tokens. That and `lanes` are constants, so the sums fit the registers."""
         for first_row in range(0, BLOCK, lanes):
             total = zeros(tokens, lanes)
             for index in range(weight.blocks * parts):
+                for _ in range(pace):
+                    prefetch_to_l2(upcoming)
+                    upcoming += 64
                 block, activations = block_at(weight, tile, index), row(x, token) + index * x_block
                 total = multiply(total, block, index % parts, first_row, lanes, activations, tokens, x.stride)
             column = tile * BLOCK + first_row
@@ -150,15 +162,34 @@ def matmul_kernels(format: Format) -> list[Callable[..., Any]]:
 
     def matmul(job: Job, out: Rows, x: Rows, weight: Tiles, addend: Rows) -> None:
         """out = x @ weight.T + addend, for the tile `job.part`. The addend may be empty, or one row."""
-        token = job.first
+        token, tile_bytes = job.first, weight.blocks * block_bytes
+        # Only the first pass over a tile would wait for memory. So each fetches its share of the next one.
+        steps = weight.blocks * parts * (BLOCK // TILE_LANES)
+        pace = -(-tile_bytes // (64 * steps * max((job.last - job.first) // many, 1)))
+        upcoming, fetched = (
+            block_at(weight, job.part + 1, 0),
+            0 if job.last - job.first >= 2 * many else tile_bytes,
+        )
         while token + many <= job.last:
-            product(out, x, weight, addend, job.part, token, many, TILE_LANES)
+            product(
+                out,
+                x,
+                weight,
+                addend,
+                job.part,
+                token,
+                many,
+                TILE_LANES,
+                upcoming + fetched,
+                pace * (fetched < tile_bytes),
+            )
+            fetched += 64 * steps * pace
             token += many
         while token < job.last:
             for column in range(job.part * BLOCK, (job.part + 1) * BLOCK, 16):  # another core may hold these
                 prefetch_to_write(row(out, token) + column)
                 prefetch(row(addend if addend.width else out, token) + column)
-            product(out, x, weight, addend, job.part, token, 1, BLOCK)
+            product(out, x, weight, addend, job.part, token, 1, BLOCK, upcoming, 0)
             token += 1
 
     def embed(job: Job, out: Rows, table: Tiles, step: Step) -> None:

@@ -57,13 +57,13 @@ def follow(team: Team, me: int) -> None:
 @inline
 def walk(team: Team, me: int) -> None:
     """Do this thread's part of every instruction, and return when all parts are done."""
-    first_job = 0
-    barrier = Place(0, 0)  # all before this must be done before the present instruction starts
-    settled = Place(0, 0)  # all before this is known to be done
+    start, stop, first_job = team.program[0], team.program[1], 0
+    barrier = Place(start, 0)  # all before this must be done before the present instruction starts
+    settled = Place(start, 0)  # all before this is known to be done
     unreported = 0  # jobs that this thread has done, and not yet added to the team's count
     ahead = end = 0  # the addresses of what this thread will read first in the next matmul
-    for index in range(team.length):
-        instruction = read(Instruction, team.program, index)
+    for index in range(start, stop):
+        instruction = read(Instruction, team.instructions, index)
         jobs = job_count(instruction)
         if instruction.waits:
             barrier = Place(index, first_job)
@@ -87,7 +87,7 @@ def walk(team: Team, me: int) -> None:
             unreported += 1
         first_job += jobs
     report(team, unreported)
-    settle(team, me, settled, team.length, first_job)
+    settle(team, me, settled, stop, first_job)
 
 
 @inline
@@ -105,7 +105,7 @@ def help_others(team: Team, me: int, since: Place, until: int) -> None:
     """Do what is left of the other threads' runs. A single job is in no run: it is the leader's."""
     first_job = since.job
     for index in range(since.instruction, until):
-        instruction = read(Instruction, team.program, index)
+        instruction = read(Instruction, team.instructions, index)
         jobs = job_count(instruction)
         if jobs > 1:
             for neighbour in range(1, team.threads):
