@@ -66,6 +66,7 @@ def parse(argv: list[str]) -> Namespace:
     perplexity.add_argument("--against", metavar="MODEL", help="add the KL divergence from this model")
 
     bench = command("bench", "measure prefill and decode speed")
+    bench.add_argument("--sequences", type=int, metavar="N", help="also decode N sequences at once")
     bench.add_argument("--prompt-tokens", type=int, metavar="N", help="default: 512, or what fits")
     bench.add_argument(
         "--max-tokens", type=int, metavar="N", help="tokens to decode; default: 128, or what fits"

@@ -5,10 +5,12 @@ import statistics
 import time
 from argparse import Namespace
 
-from ..api import Model
+from ..api import Model, Prompt
 from ..backends.cpu.bandwidth import BandwidthMeter
 from ..backends.cpu.target import current_target
+from ..batching import MOST_RUNNING
 from ..errors import Error
+from ..options import whole_number
 from ..quant import Matrix
 from .common import load_model, print_report
 
@@ -28,6 +30,12 @@ def main(options: Namespace) -> None:
             (new_tokens / seconds(model, 1, new_tokens), meter.bytes_per_second()) for _ in range(ROUNDS)
         ]
         decode, bandwidth = map(statistics.median, zip(*turns, strict=True))
+        if options.sequences is not None:
+            count, length = (
+                whole_number("--sequences", options.sequences, 1, MOST_RUNNING),
+                min(128, model.context // 2),
+            )
+            rates = [[decode_rate(model, n, length, new_tokens) for n in (1, count)] for _ in range(ROUNDS)]
         layers = [weight for layer in model.weights.layers for weight in vars(layer).values()]
         read = sum(len(w.data) for w in [*layers, model.weights.classifier] if isinstance(w, Matrix)) * decode
     kernels = current_target().instruction_set
@@ -50,6 +58,13 @@ def main(options: Namespace) -> None:
         "limit": f"this machine reads {bandwidth / 1e9:.1f} GB/s; decode reaches {read / bandwidth:.0%}",
         "kernels": f"{kernels}, {model.threads} thread{'s' * (model.threads > 1)}",
     }
+    if options.sequences is not None:
+        total, gain = (
+            statistics.median(many for _, many in rates),
+            statistics.median(many / one for one, many in rates),
+        )
+        facts |= {"sequences": count, "batch_tokens_per_second": total, "batch_speedup": gain}
+        lines["batch"] = f"{total:,.0f} tokens/s in {count} sequences, {gain:.1f} times the rate of one"
     print_report(options, facts, lines)
 
 
@@ -59,3 +74,14 @@ def seconds(model: Model, prompt_tokens: int, new_tokens: int) -> float:
     start = time.perf_counter()
     model.generate(prompt, max_tokens=new_tokens, ignore_eos=True)
     return time.perf_counter() - start
+
+
+def decode_rate(model: Model, sequences: int, prompt_tokens: int, new_tokens: int) -> float:
+    """In total. The first call leaves the prompts in the cache, so the second only decodes."""
+    prompts: list[Prompt] = [
+        random.choices(range(model.tokenizer.vocab_size), k=prompt_tokens or 1) for _ in range(sequences)
+    ]
+    model.generate(prompts, max_tokens=1)
+    start = time.perf_counter()
+    done = model.generate(prompts, max_tokens=new_tokens, ignore_eos=True)
+    return sum(len(one.tokens) for one in done) / (time.perf_counter() - start)

@@ -15,15 +15,15 @@ class DrawMemory:
         """`logits` is (capacity, padded vocab_size)."""
         capacity, stride = logits.shape
         self._count, self._tokens = np.zeros(1, np.int64), np.zeros(capacity, np.int64)
-        self._draws = np.zeros(capacity * _PACKED.size, np.uint8)
-        arguments = self._tokens, Rows(logits, stride, stride), self._draws
+        self._draws = bytearray(capacity * _PACKED.size)
+        arguments = self._tokens, Rows(logits, stride, stride), np.frombuffer(self._draws, np.int64)
         self.call = Call("common", "sample", arguments, self._count, 1, constant(1))
         self.scratch_floats = sampling_scratch(stride)
 
     def fill(self, draws: list[Draw]) -> None:
         self._count[0] = len(draws)
         for index, draw in enumerate(draws):
-            _PACKED.pack_into(self._draws.data, index * _PACKED.size, *draw)
+            _PACKED.pack_into(self._draws, index * _PACKED.size, *draw)
 
     def tokens(self) -> list[int]:
         return self._tokens[: self._count[0]].tolist()

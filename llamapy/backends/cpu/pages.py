@@ -9,6 +9,7 @@ from ...kv_cache import NO_PAGE, PAGE, CacheLayer, KVCache, pages_for
 from ...quant import aligned_zeros, padded
 from .abi import Heads
 
+ALLOCATION_BYTES = 32 << 20  # large enough to get huge pages. The system provides them as they are touched
 _DTYPES: dict[str, np.dtype] = {"f16": np.dtype("<f2"), "f32": np.dtype("<f4")}
 
 
@@ -20,10 +21,10 @@ def page_bytes(layers: list[CacheLayer]) -> int:
 
 def pages_within(memory: int, layers: list[CacheLayer]) -> int:
     pages = memory // page_bytes(layers)
-    return pages - pages % _pages_per_allocation(pages)
+    return pages - pages % _pages_per_group(pages)
 
 
-def _pages_per_allocation(limit: int) -> int:
+def _pages_per_group(limit: int) -> int:
     """Several, so that attention reads long runs, but not where rounding to that would waste much."""
     return min(max(limit // 32, 1), 8)
 
@@ -33,11 +34,11 @@ def _head_elements(layer: CacheLayer) -> int:
 
 
 class PageMemory:
-    """An allocation is (layer, KV head, page, keys and values)."""
+    """Pages lie in groups: (layer, KV head, page, keys and values)."""
 
     def __init__(self, cache: KVCache) -> None:
         self._cache, self._layer = cache, cache.layers[0]
-        self._together = _pages_per_allocation(cache.limit)
+        self._together = _pages_per_group(cache.limit)
         self._pages: list[np.ndarray] = []  # each (layer, KV head, keys and values)
         self._addresses = {NO_PAGE: 0}
         self.dtype = _DTYPES[self._layer.dtype]
@@ -56,14 +57,17 @@ class PageMemory:
         """Catch up with the bookkeeping. Each action may be repeated, should Ctrl-C come between two."""
         cache = self._cache
         while len(self._pages) < len(cache.holders):
-            memory = aligned_zeros(self._together * page_bytes(cache.layers)).view(self.dtype)
-            pages = np.moveaxis(
-                memory.reshape(len(cache.layers), self._layer.kv_heads, self._together, -1), 2, 0
+            group_bytes = self._together * page_bytes(cache.layers)
+            groups = min(
+                -(-ALLOCATION_BYTES // group_bytes), (cache.limit - len(self._pages)) // self._together
             )
+            memory = aligned_zeros(groups * group_bytes).view(self.dtype)
+            memory = memory.reshape(groups, len(cache.layers), self._layer.kv_heads, self._together, -1)
+            pages = [page for group in np.moveaxis(memory, 3, 1) for page in group]
             self._addresses |= {
                 number: page.ctypes.data for number, page in enumerate(pages, len(self._pages))
             }
-            self._pages += list(pages)
+            self._pages += pages
         while cache.copies:
             source, target = cache.copies[0]
             self._pages[target][...] = self._pages[source]

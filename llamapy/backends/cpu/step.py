@@ -21,18 +21,18 @@ class StepMemory:
         self.arrays = Step(
             tokens, positions, slots, wanted, np.zeros(3 * batch.capacity + 3, np.int64), pieces
         )
+        # Quicker to fill than NumPy's arrays, which shows in the smallest models.
+        self._views = [x.data.cast("B").cast("q") for x in (*self.arrays[:-1], self._counts)]
         self._tables: list[array[int]] = []  # each chunk's page addresses, which the spans point to
 
     def fill(self) -> None:
         """Copy the batch in."""
         self.pages.update()
-        tokens, positions, slots, wanted, spans = (
-            list[int](),
-            list[int](),
-            list[int](),
-            list[int](),
-            list[int](),
-        )
+        tokens: list[int] = []
+        positions: list[int] = []
+        slots: list[int] = []
+        wanted: list[int] = []
+        spans: list[int] = []
         self._tables.clear()
         for sequence, start, stop, wanted_slots in self._batch.chunks:
             first, table = len(tokens), self.pages.addresses(sequence.pages)
@@ -48,8 +48,8 @@ class StepMemory:
         count, segments = len(tokens), max(slots) // SEGMENT + 1
         pieces = segments if count * segments <= self.capacity else 1
 
-        for target, values in zip(
-            self.arrays, (tokens, positions, slots, wanted, spans + spans[-3:]), strict=False
+        counts = [count, len(wanted), len(spans) // 3, self._kv_heads * pieces, pieces]
+        for view, values in zip(
+            self._views, (tokens, positions, slots, wanted, spans + spans[-3:], counts), strict=True
         ):
-            target.data[: len(values)] = array(target.dtype.char, values)
-        self._counts[:] = count, len(wanted), len(spans) // 3, self._kv_heads * pieces, pieces
+            view[: len(values)] = array("q", values)

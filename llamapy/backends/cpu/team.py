@@ -22,7 +22,7 @@ class ThreadTeam:
 
     def __init__(self, programs: list[list[Call]], threads: int, scratch_floats: int) -> None:
         calls, self._chosen = [call for program in programs for call in program], np.zeros(2, np.int64)
-        self._bounds = np.array(list(pairwise(accumulate(map(len, programs), initial=0))))
+        self._bounds = list(pairwise(accumulate(map(len, programs), initial=0)))
         libraries = load_libraries("threads", *sorted({call.library for call in calls}))
         # All arguments in one array: a step's weights flush the caches, and a stream is quickly read again.
         packed = [words(call.arguments) for call in calls]
@@ -61,7 +61,7 @@ class ThreadTeam:
         self.close = weakref.finalize(self, _dismiss, self._helpers)
 
     def run(self, program: int) -> None:
-        self._chosen[:] = self._bounds[program]
+        self._chosen[0], self._chosen[1] = self._bounds[program]
         for helper in self._helpers:
             if helper.inbox.empty():
                 helper.inbox.put(True)

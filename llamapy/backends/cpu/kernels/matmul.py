@@ -147,6 +147,10 @@ def matmul_kernels(format: Format) -> list[Callable[..., Any]]:
         pace: int,
     ) -> None:
         """One tile by `tokens` tokens. That and `lanes` are constants, so the sums fit the registers."""
+        for i in range(tokens):
+            for column in range(tile * BLOCK, (tile + 1) * BLOCK, 16):  # another core may hold these
+                prefetch_to_write(row(out, token + i) + column)
+                prefetch(row(addend if addend.width else out, token + i) + column)
         for first_row in range(0, BLOCK, lanes):
             total = zeros(tokens, lanes)
             for index in range(weight.blocks * parts):
@@ -186,9 +190,6 @@ def matmul_kernels(format: Format) -> list[Callable[..., Any]]:
             fetched += 64 * steps * pace
             token += many
         while token < job.last:
-            for column in range(job.part * BLOCK, (job.part + 1) * BLOCK, 16):  # another core may hold these
-                prefetch_to_write(row(out, token) + column)
-                prefetch(row(addend if addend.width else out, token) + column)
             product(out, x, weight, addend, job.part, token, 1, BLOCK, upcoming, 0)
             token += 1
 
