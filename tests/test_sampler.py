@@ -33,6 +33,9 @@ class Drawer:
         self.sampler.accept(token)
         return token
 
+    def probabilities(self):
+        return self.team._memory[2].scratch.view(np.float32)[: self.logits.size]
+
 
 def sample(logits, **options):
     return Drawer(Options(**options), [], len(logits)).sample(logits)
@@ -89,10 +92,20 @@ def test_softmax_rounds_as_run_c_s_running_sum_does(instruction_set, seed):
     )
     logits[100 * seed] = 18
     drawer.sample(logits)
-    probabilities = drawer.team._memory[2].scratch.view(np.float32)[:32001]
     weights = np.exp(logits - 18)
     assert weights.cumsum()[-1] != pytest.approx(weights.sum(dtype=float), rel=1e-4)
-    np.testing.assert_allclose(probabilities, weights / weights.cumsum()[-1], rtol=1e-6)
+    np.testing.assert_allclose(drawer.probabilities()[:32001], weights / weights.cumsum()[-1], rtol=1e-6)
+
+
+@pytest.mark.parametrize("spread", [0, 0.01, 1, 3, 30])
+def test_a_large_nucleus_is_summed_as_run_c_sums_it(spread):
+    rng, coins, drawer = np.random.default_rng(0), Random(5), Drawer(Options(seed=5), [], 32000)
+    for _ in range(30):
+        token = drawer.sample(rng.normal(0, spread, 32000).astype(np.float32))
+        order = np.argsort(-drawer.probabilities(), kind="stable")
+        sums = drawer.probabilities()[order].cumsum()
+        nucleus = sums[np.searchsorted(sums, np.float32(0.9), "right")]
+        assert token == order[np.searchsorted(sums, np.float32(coins.coin()) * nucleus, "right")]
 
 
 def test_edges(instruction_set):

@@ -100,7 +100,7 @@ class Draw(NamedTuple):
 
 def sampling_scratch(stride: int) -> int:
     """Floats that a thread needs in `sample`."""
-    return 3 * (stride + BLOCK) + DIGITS + stride // BLOCK
+    return 3 * stride + BLOCK + 2 * (DIGITS + 1) + stride // BLOCK
 
 
 class Job(NamedTuple):

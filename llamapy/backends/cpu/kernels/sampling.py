@@ -7,18 +7,20 @@ from numba import float32
 
 from ....quant import BLOCK
 from ..abi import DIGITS, NO_TOKEN, Draw, Floats, Ints, Job, Rows, Words
-from .language import as_words, inline, read, round_up, row
+from .language import as_floats, as_words, inline, read, round_up, row
 from .simd import exp, float_bits, load, max_lanes, maximum, scalar, store, sum_lanes, zeros
 
 LEAST = 1e-37  # a token less likely than this is ruled out
+ALL = float32(2)  # a probability that no sum passes, however it rounds
 INFINITY_BITS = 0x7F800000  # those of a NaN, without its sign, are more
 
 
 class Scratch(NamedTuple):
     probabilities: Floats  # (stride,)
-    candidates: Words  # (stride + 1,)
+    candidates: Words  # (stride,)
     spare: Words  # (stride + 1,)
-    digit_counts: Words  # (DIGITS,)
+    group_starts: Words  # (DIGITS + 1,): where each group of candidates starts
+    digit_starts: Words  # (DIGITS + 1,): the same, while sorting
     block_tops: Floats  # (stride / 32,)
 
 
@@ -43,33 +45,48 @@ def sample(job: Job, tokens: Ints, logits: Rows, draws: Ints) -> None:
 @inline
 def draw_from_likeliest(scratch: Scratch, count: int, best: float, draw: Draw) -> int:
     """Top-k, then top-p of what that leaves, then min-p."""
-    probabilities, candidates, top_k, coin = scratch.probabilities, scratch.candidates, draw.top_k, draw.coin
-    top_p = draw.top_p if 0 < draw.top_p < 1 else float32(2)  # rounding can take a sum above 1
+    top_p, least = draw.top_p if 0 < draw.top_p < 1 else ALL, draw.min_p * best
 
-    # Only the likeliest tokens need sorting: lower a cutoff until it lets enough through. All the tokens
-    # below `floor` together cannot matter.
-    floor = LEAST if top_k else min(max(LEAST, draw.min_p * best, (1 - top_p) / count), best)
-    found, enough, cutoff = 0, False, 1.0 * best
+    # Only the likeliest tokens matter: lower a cutoff until it lets enough through. All the tokens below
+    # `floor` together cannot matter.
+    floor = LEAST if draw.top_k else min(max(LEAST, least, (1 - top_p) / count), best)
+    kept, mass, enough, cutoff = 0, float32(0), False, 1.0 * best
     while not enough:
-        cutoff = max(cutoff / 16, floor)
-        found, mass = gather(candidates, probabilities, scratch.block_tops, count, float32(cutoff))
-        enough = cutoff == floor or (found >= top_k if top_k else mass > top_p + 0.002)
-    sort_likeliest_first(candidates, found, probabilities, scratch.spare, scratch.digit_counts)
+        cutoff = max(cutoff / 128, floor)
+        found = gather(scratch, count, best, float32(cutoff))
+        kept, mass = likeliest(scratch, min(found, draw.top_k or found), ALL if draw.top_k else top_p)
+        enough = cutoff == floor or (kept == draw.top_k if draw.top_k else mass > top_p)
 
-    if top_k:
-        found, mass = min(found, top_k), float32(0)
-        for rank in range(found):
-            mass += probabilities[candidates[rank]]
-        top_p *= mass
-    kept, nucleus = 0, float32(0)
-    while kept < found and nucleus <= top_p and probabilities[candidates[kept]] >= draw.min_p * best:
-        nucleus += probabilities[candidates[kept]]
-        kept += 1
-    rank, total = 0, probabilities[candidates[0]]
-    while rank + 1 < kept and total <= coin * nucleus:
-        rank += 1
-        total += probabilities[candidates[rank]]
-    return candidates[rank]
+    if draw.top_k:
+        above = 0
+        for rank in range(kept):
+            above += scratch.probabilities[scratch.candidates[rank]] >= least
+        kept, mass = likeliest(scratch, above, top_p * mass)
+    rank, _ = likeliest(scratch, kept, draw.coin * mass)
+    return scratch.candidates[rank - 1]
+
+
+@inline
+def likeliest(scratch: Scratch, most: int, limit: float) -> tuple[int, float]:
+    """How many of the likeliest candidates it takes to pass a probability, up to `most`, and their sum.
+
+    The groups are in order. Only the one in which the answer lies needs sorting.
+    """
+    probabilities, candidates, taken, total = scratch.probabilities, scratch.candidates, 0, float32(0)
+    for group in range(DIGITS):
+        end, after = scratch.group_starts[group + 1], total
+        for rank in range(taken, end):
+            after += probabilities[candidates[rank]]
+        if after > limit or end >= most:
+            sort(scratch, candidates + taken, end - taken)
+            while taken < min(end, most) and total <= limit:
+                total += probabilities[candidates[taken]]
+                taken += 1
+            if total > limit or taken == most:  # in this order, the sum may have rounded down
+                break
+        else:
+            taken, total = end, after
+    return taken, total
 
 
 @inline
@@ -126,41 +143,67 @@ def draw_from_all(probabilities: Floats, count: int, coin: float) -> int:
 
 
 @inline
-def gather(
-    candidates: Words, probabilities: Floats, block_tops: Floats, count: int, cutoff: float
-) -> tuple[int, float]:
-    """List the tokens that reach the cutoff. Returns how many they are, and how likely together."""
-    found, mass = 0, float32(0)
+def gather(scratch: Scratch, count: int, best: float, cutoff: float) -> int:
+    """List the tokens that reach the cutoff, in groups: eight for each halving of the probability."""
+    found, listed = 0, scratch.spare
     for i in range(0, count, BLOCK):
-        if block_tops[i // BLOCK] >= cutoff:
+        if scratch.block_tops[i // BLOCK] >= cutoff:
             for token in range(i, i + BLOCK):
-                candidates[found] = token
-                found += probabilities[token] >= cutoff  # not an `if`, which the CPU could not predict
-    for rank in range(found):
-        mass += probabilities[candidates[rank]]
-    return found, mass
+                listed[found] = token
+                found += scratch.probabilities[token] >= cutoff  # not an `if`, which could not be predicted
+    top = scalar(float_bits(zeros(1, 1) + best))
+    distribute(
+        scratch.candidates, scratch.group_starts, listed, found, scratch.probabilities, top, 20, 2**31 - 1
+    )
+    return found
 
 
 @inline
-def sort_likeliest_first(tokens: Words, count: int, probabilities: Floats, spare: Words, ends: Words) -> None:
-    """A radix sort, a byte at a time: positive floats order as their bits do. Equals keep their order."""
-    bits = as_words(probabilities)
+def sort(scratch: Scratch, tokens: Words, count: int) -> None:
+    """A radix sort, the likeliest first. Equals keep their order."""
+    spare = scratch.spare
     for shift in range(0, 32, 8):
-        for digit in range(DIGITS):
-            ends[digit] = 0
-        for i in range(count):
-            ends[(bits[tokens[i]] >> shift) % DIGITS] += 1
-        for digit in range(DIGITS - 1, 0, -1):
-            ends[digit - 1] += ends[digit]
-        for i in range(count - 1, -1, -1):
-            digit = (bits[tokens[i]] >> shift) % DIGITS
-            ends[digit] -= 1
-            spare[ends[digit]] = tokens[i]
+        distribute(
+            spare,
+            scratch.digit_starts,
+            tokens,
+            count,
+            scratch.probabilities,
+            INFINITY_BITS,
+            shift,
+            DIGITS - 1,
+        )
         tokens, spare = spare, tokens
 
 
 @inline
+def distribute(
+    out: Words,
+    starts: Words,
+    tokens: Words,
+    count: int,
+    probabilities: Floats,
+    top: int,
+    shift: int,
+    mask: int,
+) -> None:
+    """Order tokens by one digit of their distance below `top`. Positive floats order as their bits do."""
+    bits = as_words(probabilities)
+    for digit in range(DIGITS + 1):
+        starts[digit] = 0
+    for i in range(count):
+        starts[min((top - bits[tokens[i]]) >> shift & mask, DIGITS - 1)] += 1
+    for digit in range(DIGITS):
+        starts[digit + 1] += starts[digit]
+    for i in range(count - 1, -1, -1):
+        digit = min((top - bits[tokens[i]]) >> shift & mask, DIGITS - 1)
+        starts[digit] -= 1
+        out[starts[digit]] = tokens[i]
+
+
+@inline
 def carve(memory: Floats, stride: int) -> Scratch:
-    size = stride + BLOCK
-    words = as_words(memory)
-    return Scratch(memory, words + size, words + 2 * size, words + 3 * size, memory + 3 * size + DIGITS)
+    candidates = as_words(memory) + stride
+    starts = candidates + 2 * stride + BLOCK
+    block_tops = as_floats(starts) + 2 * (DIGITS + 1)
+    return Scratch(memory, candidates, candidates + stride, starts, starts + DIGITS + 1, block_tops)
