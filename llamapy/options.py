@@ -43,7 +43,7 @@ class Options:
         self.presence_penalty = _number("presence_penalty", self.presence_penalty, -1000, 1000)
         self.frequency_penalty = _number("frequency_penalty", self.frequency_penalty, -1000, 1000)
         self.logit_bias = _biases({} if self.logit_bias is None else self.logit_bias)
-        if not isinstance(self.ignore_eos, Integral):
+        if isinstance(self.ignore_eos, Iterable):  # such as "false", which is true
             raise Error(f"ignore_eos is {self.ignore_eos!r:.60}, but must be true or false")
 
         stop: Any = () if self.stop is None else self.stop

@@ -240,7 +240,7 @@ def replies(model, *texts, system=None):
 def test_piped_lines_are_turns(tiny_chat):
     expected = b"".join(replies(llamapy.load(tiny_chat), "first", "é 日本 🦙", "last", system="-rules"))
     lines, environment = (
-        "\ufeffé 日本 🦙\r\n\r\n \nlast".encode(),
+        "\ufeffé 日本 🦙 \r\n\r\n \nlast".encode(),
         os.environ | {"PYTHONIOENCODING": "cp1252"},
     )
     for command in ["chat", tiny_chat], [tiny_chat, "-m", "chat"]:

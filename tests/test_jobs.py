@@ -36,7 +36,7 @@ def records(path):
 def test_rows_get_what_the_python_api_gives(tmp_path, tiny_chat):
     model, messages = llamapy.load(tiny_chat), [{"role": "user", "content": "é\u2028"}]
     given = [
-        {"prompt": "the dog", "id": "a", "max_tokens": 30, "top_k": 3, "logit_bias": {"40": 2}},
+        {"prompt": "the dog", "id": "a", "max_tokens": 30.0, "top_k": 3, "logit_bias": {"40": 2}},
         {"messages": messages, "prompt": None},
         {"prompt": [5, 6], "id": {"n": 0}, "temperature": 0, "logprobs": 1},
     ]

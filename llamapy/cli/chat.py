@@ -78,9 +78,7 @@ def _lines(typed: bool) -> Iterator[str]:
         return
     sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)  # type: ignore[union-attr]
     if not typed:
-        yield from (
-            line.removesuffix("\n") for line in iter(lambda: sys.stdin.readline(LONGEST_TEXT_FILE), "")
-        )
+        yield from (line.rstrip() for line in iter(lambda: sys.stdin.readline(LONGEST_TEXT_FILE), ""))
         return
 
     notice("Ctrl-C stops a reply, and Ctrl-D ends the chat.")

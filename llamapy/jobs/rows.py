@@ -35,6 +35,9 @@ class Row(NamedTuple):
             raise Error("the JSON is nested too deeply, or has a number that is too long") from None
         if not isinstance(fields, dict):
             raise Error("each line must be one JSON object")
+        for name in fields.keys() & OPTION_NAMES:  # data frames write 5 as 5.0 if its column has gaps
+            if isinstance(fields[name], float) and fields[name].is_integer():
+                fields[name] = int(fields[name])
         return {name: value for name, value in fields.items() if value is not None}
 
 
