@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from support import build_hf_model, check_pages, load_with_pages, random_tokens, record_steps
+from support import FAMILIES, build_hf_model, check_pages, load_with_pages, random_tokens, record_steps
 
 import llamapy
 from llamapy import CacheFull, Entry, Error
@@ -121,8 +121,6 @@ def test_random_operations_leak_nothing_and_keep_logits_exact(request, tmp_path,
 @pytest.mark.parametrize("family", ["llama", "mistral", "yarn"])
 def test_edited_sequences_match_transformers(tmp_path, family):
     """With one layer, a key depends on nothing but its token and position, so even edits have an oracle."""
-    from support import FAMILIES
-
     folder = build_hf_model(tmp_path, num_hidden_layers=1, **FAMILIES[family])
     reference = transformers.AutoModelForCausalLM.from_pretrained(folder)
     results = Lists(llamapy.load(folder), random.Random(0), tmp_path / "s").run(200)

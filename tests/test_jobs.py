@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import signal
 import socket
 import subprocess
 import sys
@@ -116,7 +117,7 @@ def test_a_resume_after_a_kill(tmp_path, tiny, capsys):
         while not (output.exists() and output.stat().st_size):
             assert child.poll() is None
             time.sleep(0.01)
-        child.send_signal(19)  # SIGSTOP: it holds the output, and cannot finish meanwhile
+        child.send_signal(signal.SIGSTOP)  # it holds the output, and cannot finish meanwhile
         status = batch(tiny, source, output, "--force")
         child.kill()
     assert (status, "another job" in capsys.readouterr().err) == (1, True)
@@ -228,3 +229,12 @@ def test_a_worker_s_mistake_is_one_line(tmp_path, cluster):
         False,
         False,
     )
+
+
+def test_an_address_without_a_cluster_is_refused_at_once(tmp_path, tiny, capsys):
+    pytest.importorskip("ray")
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{deaf.getsockname()[1]}"
+        assert batch(tiny, write_rows(tmp_path / "in", 1), tmp_path / "out", "--ray", address) == 1
+    assert "cannot reach a Ray cluster" in capsys.readouterr().err

@@ -7,6 +7,8 @@ import struct
 
 import numpy as np
 import pytest
+import torch
+import transformers
 import xxhash
 from support import build_hf_model, edit_json, llamapy_command, prose, random_tokens, record_steps
 
@@ -44,9 +46,6 @@ def test_the_format_and_the_fingerprint_stay_as_released(tmp_path, tiny_llama2c)
 
 
 def test_the_data_is_transformers_cache(saved, tiny):
-    import torch
-    import transformers
-
     with torch.no_grad():
         cache = transformers.AutoModelForCausalLM.from_pretrained(tiny)(torch.tensor([random_tokens(50)]))
     ours = np.frombuffer(parts(saved)[1], "<f4").reshape(50, 2, 2, 2, 12)

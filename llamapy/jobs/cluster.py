@@ -2,11 +2,13 @@
 
 import logging
 import os
+import socket
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import islice
 from typing import Any
+from urllib.parse import urlsplit
 
 from ..api import load
 from ..errors import Error
@@ -16,6 +18,7 @@ from .worker import Record, Worker
 
 ROWS_PER_CALL = 32
 CALLS_PER_WORKER = 2  # at a time. They share a batch, so it stays full while one of them runs out
+CONNECT_SECONDS = 10
 RESTARTS = 3  # of a worker that dies
 
 
@@ -95,6 +98,9 @@ def connect(address: str, loading: dict[str, Any], defaults: dict[str, Any]) -> 
     except ImportError:
         raise Error("--ray needs the [ray] extra; in llamapy's folder, run: pip install '.[ray]'") from None
     try:
+        target = urlsplit(address if "//" in address else f"//{address}")
+        if target.port:  # Ray itself would keep trying for many minutes
+            socket.create_connection((target.hostname, target.port), CONNECT_SECONDS).close()
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
     except (OSError, ValueError, RuntimeError) as error:
         raise Error(f"cannot reach a Ray cluster at {address}: {str(error).partition(chr(10))[0]}") from None
