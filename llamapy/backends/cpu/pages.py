@@ -1,15 +1,15 @@
 """The memory behind the KV cache's page numbers."""
 
+import mmap
 from array import array
 from collections.abc import Iterator
 
 import numpy as np
 
 from ...kv_cache import NO_PAGE, PAGE, CacheLayer, KVCache, pages_for
-from ...quant import aligned_zeros, padded
+from ...quant import padded
 from .abi import Heads
 
-ALLOCATION_BYTES = 32 << 20  # large enough to get huge pages. The system provides them as they are touched
 _DTYPES: dict[str, np.dtype] = {"f16": np.dtype("<f2"), "f32": np.dtype("<f4")}
 
 
@@ -57,13 +57,11 @@ class PageMemory:
         """Catch up with the bookkeeping. Each action may be repeated, should Ctrl-C come between two."""
         cache = self._cache
         while len(self._pages) < len(cache.holders):
-            group_bytes = self._together * page_bytes(cache.layers)
-            groups = min(
-                -(-ALLOCATION_BYTES // group_bytes), (cache.limit - len(self._pages)) // self._together
-            )
-            memory = aligned_zeros(groups * group_bytes).view(self.dtype)
-            memory = memory.reshape(groups, len(cache.layers), self._layer.kv_heads, self._together, -1)
-            pages = [page for group in np.moveaxis(memory, 3, 1) for page in group]
+            # Not NumPy's zeros, which ask for huge pages. A virtual machine may be slow to provide those,
+            # which took a sixth of the time to read a prompt, and attention gains only 1% from them.
+            zeros = mmap.mmap(-1, self._together * page_bytes(cache.layers), access=mmap.ACCESS_COPY)
+            shape = len(cache.layers), self._layer.kv_heads, self._together, -1
+            pages = list(np.moveaxis(np.frombuffer(zeros, self.dtype).reshape(shape), 2, 0))
             self._addresses |= {
                 number: page.ctypes.data for number, page in enumerate(pages, len(self._pages))
             }

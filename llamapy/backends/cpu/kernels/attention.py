@@ -202,7 +202,10 @@ def accumulate(
     soon: Any,
     later: Any,
 ) -> Vector:
-    """total + a @ b, for a (rows, depth) and b (depth, TILE_LANES). Meanwhile fetches the next b."""
+    """total + a @ b, for a (rows, depth) and b (depth, TILE_LANES).
+
+    Meanwhile it fetches the next b, and from far enough ahead for memory to answer, the next segment's.
+    """
     for i in range(depth):
         prefetch(soon + i * b_stride)
         prefetch_to_l2(later + i * b_stride)

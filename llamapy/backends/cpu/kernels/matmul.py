@@ -146,7 +146,10 @@ def matmul_kernels(format: Format) -> list[Callable[..., Any]]:
         upcoming: Bytes,
         pace: int,
     ) -> None:
-        """One tile by `tokens` tokens. That and `lanes` are constants, so the sums fit the registers."""
+        """One tile by `tokens` tokens. That and `lanes` are constants, so the sums fit the registers.
+
+        With each 32 columns, it fetches `pace` more cache lines from `upcoming` on.
+        """
         for i in range(tokens):
             for column in range(tile * BLOCK, (tile + 1) * BLOCK, 16):  # another core may hold these
                 prefetch_to_write(row(out, token + i) + column)
@@ -166,29 +169,14 @@ def matmul_kernels(format: Format) -> list[Callable[..., Any]]:
 
     def matmul(job: Job, out: Rows, x: Rows, weight: Tiles, addend: Rows) -> None:
         """out = x @ weight.T + addend, for the tile `job.part`. The addend may be empty, or one row."""
-        token, tile_bytes = job.first, weight.blocks * block_bytes
-        # Only the first pass over a tile would wait for memory. So each fetches its share of the next one.
-        steps = weight.blocks * parts * (BLOCK // TILE_LANES)
-        pace = -(-tile_bytes // (64 * steps * max((job.last - job.first) // many, 1)))
-        upcoming, fetched = (
-            block_at(weight, job.part + 1, 0),
-            0 if job.last - job.first >= 2 * many else tile_bytes,
-        )
-        while token + many <= job.last:
-            product(
-                out,
-                x,
-                weight,
-                addend,
-                job.part,
-                token,
-                many,
-                TILE_LANES,
-                upcoming + fetched,
-                pace * (fetched < tile_bytes),
-            )
-            fetched += 64 * steps * pace
-            token += many
+        token, passes = job.first, (job.last - job.first) // many
+        # Only the first pass over a tile would wait for memory. So the passes share out fetching the next.
+        upcoming, steps = block_at(weight, job.part + 1, 0), weight.blocks * parts * (BLOCK // TILE_LANES)
+        lines = weight.blocks * block_bytes // 64 if passes > 1 else 0
+        pace = -(-lines // max(steps * passes, 1))
+        for _ in range(passes):
+            product(out, x, weight, addend, job.part, token, many, TILE_LANES, upcoming, pace * (lines > 0))
+            token, upcoming, lines = token + many, upcoming + 64 * steps * pace, lines - steps * pace
         while token < job.last:
             product(out, x, weight, addend, job.part, token, 1, BLOCK, upcoming, 0)
             token += 1
