@@ -74,15 +74,10 @@ def pytorch_stages(source: Checkpoint, tokens: list[int]) -> list[np.ndarray]:
 
 def llamapy_stages(model: llamapy.Model, tokens: list[int]) -> list[np.ndarray]:
     """Later tensors reuse a layer's memory, so each stage comes from running the graph up to there."""
-    sequence, cache = (
-        Sequence(tokens),
-        KVCache(cache_layers(model.config, model.weights.layers[0].wq.format.name)),
-    )
-    cache.reserve(sequence, len(tokens))
-    graph, state = (
-        Graph(),
-        RunState(Batch(len(tokens), [Chunk(sequence, 0, len(tokens), range(len(tokens)))]), cache),
-    )
+    graph, sequence, count = Graph(), Sequence(tokens), len(tokens)
+    cache = KVCache(cache_layers(model.config, model.weights.layers[0].wq.format.name))
+    cache.reserve(sequence, count)
+    state = RunState(Batch(count, [Chunk(sequence, 0, count, range(count))]), cache)
     forward(graph, model.config, model.weights, state)
     residuals = [index for index, node in enumerate(graph.nodes) if node.operation == "add"]  # two in a layer
     stages = []

@@ -250,9 +250,8 @@ class Model:
         elif options.ignore_eos:
             stop_ids = frozenset()
         sampler = Sampler(options, prompt, count, constraint)
-        text = TextStream(
-            self.tokenizer, [] if chat else prompt, options.stop
-        )  # a reply is a text of its own
+        before = [] if chat else prompt  # a reply is a text of its own
+        text = TextStream(self.tokenizer, before, options.stop)
         shorten = chat.shorten if chat else None
         request = Generation(prompt, options, sampler, text, stop_ids, self.context, shorten)
         return Stream(engine, request, chat)

@@ -1,7 +1,7 @@
 """The generation loop: schedule a batch, run the forward pass, sample."""
 
 import threading
-from collections.abc import Generator
+from collections.abc import Iterator
 from functools import cached_property
 
 import numpy as np
@@ -93,7 +93,7 @@ class Engine:
             raise request.error
         return logits
 
-    def logit_rows(self, tokens: list[int], first: int) -> Generator[np.ndarray, None, None]:
+    def logit_rows(self, tokens: list[int], first: int) -> Iterator[np.ndarray]:
         """The same for each token from `first` on, in little memory. Each part is the next one's prefix."""
         for start in range(first, len(tokens), BATCH_CAPACITY):
             stop = min(start + BATCH_CAPACITY, len(tokens))

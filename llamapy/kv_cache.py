@@ -33,7 +33,7 @@ class Sequence:
     pages: list[int] = field(default_factory=list)
     dropped: int = 0  # leading pages that a sliding window has left behind; they are NO_PAGE
     digests: list[int] = field(default_factory=lambda: [0])  # of the tokens before each page, made on demand
-    positions: list[int] | None = None  # for RoPE, where they may differ from the slots
+    positions: list[int] = field(default_factory=list)  # for RoPE. Left empty, they are the slots
     edited: int = UNLIMITED  # from this slot on, keys and values do not follow from the tokens alone
 
     def key(self, index: int, stop: int) -> Key:
@@ -178,7 +178,7 @@ class KVCache:
 
     def slide(self, sequence: Sequence) -> None:
         """Drop the pages that the next token cannot see. Until then, the last ones can be taken back."""
-        while (sequence.dropped + 1) * PAGE <= sequence.computed + 1 - self.window:
+        while sequence.dropped < self.first_visible_page(sequence.computed):
             self._let_go(sequence.pages[sequence.dropped])
             sequence.pages[sequence.dropped] = NO_PAGE
             sequence.dropped += 1
@@ -188,9 +188,8 @@ class KVCache:
         self._list(sequence, length // PAGE)
         if self.first_visible_page(length) < sequence.dropped:
             length = 0
-        for page in reversed(
-            sequence.pages[max(pages_for(length), sequence.dropped) :]
-        ):  # the end goes first
+        tail = sequence.pages[max(pages_for(length), sequence.dropped) :]
+        for page in reversed(tail):  # so that the end is evicted first
             self._let_go(page)
         del sequence.pages[pages_for(length) :], sequence.digests[length // PAGE + 1 :]
         sequence.computed = min(sequence.computed, length)

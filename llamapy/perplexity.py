@@ -1,8 +1,7 @@
 """How well a model predicts a text, measured as llama.cpp measures it, so that the figures compare."""
 
 import math
-from collections.abc import Callable, Generator
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +11,7 @@ from .progress import Progress
 from .sampler import log_softmax
 from .tokenizer import Tokenizer
 
-Scorer = Callable[[list[int], int], Generator[np.ndarray, None, None]]  # as `Engine.logit_rows`
+Scorer = Callable[[list[int], int], Iterator[np.ndarray]]  # as `Engine.logit_rows`
 
 
 @dataclass(frozen=True)
@@ -53,17 +52,16 @@ def measure(
     losses, reference_losses, divergences, agreements = [], [], [], []
     for done, window in enumerate(windows, 1):
         first = len(window) // 2
-        with ExitStack() as stack:
-            rows = [stack.enter_context(closing(m(window[:-1], first))) for m in (model, reference) if m]
-            for target, *logits in zip(window[first + 1 :], *rows, strict=True):
-                ours = log_softmax(logits[0])
-                losses.append(-float(ours[target]))
-                if reference:
-                    theirs = log_softmax(logits[1])
-                    reference_losses.append(-float(theirs[target]))
-                    agreements.append(ours.argmax() == theirs.argmax())
-                    ours, theirs = ours[: len(theirs)], theirs[: len(ours)]  # either may have spare rows
-                    divergences.append(float((np.exp(theirs) * (theirs - ours)).sum()))
+        rows = [m(window[:-1], first) for m in (model, reference) if m]
+        for target, *logits in zip(window[first + 1 :], *rows, strict=True):
+            ours = log_softmax(logits[0])
+            losses.append(-float(ours[target]))
+            if reference:
+                theirs = log_softmax(logits[1])
+                reference_losses.append(-float(theirs[target]))
+                agreements.append(ours.argmax() == theirs.argmax())
+                ours, theirs = ours[: len(theirs)], theirs[: len(ours)]  # either may have spare rows
+                divergences.append(float((np.exp(theirs) * (theirs - ours)).sum()))
         progress("scoring", done, len(windows))
 
     perplexity = _exp_of_mean(losses)

@@ -1,7 +1,6 @@
 """`model.cache`: decoding batches and editing sequences by hand, as programs do with llama.cpp."""
 
 import math
-import sys
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -59,7 +58,7 @@ class Cache:
             try:
                 for chunk, rows in zip(chunks, rows_of.values(), strict=True):
                     chunk.sequence.tokens += [tokens[row] for row in rows]
-                    _positions(chunk.sequence).extend(int(entries[row].position) for row in rows)
+                    chunk.sequence.positions.extend(int(entries[row].position) for row in rows)
                     with self._pages:
                         self._pages.reserve(chunk.sequence, chunk.stop)
                 self._compute(chunks, logits, np.argsort(np.argsort(wanted)))
@@ -84,7 +83,7 @@ class Cache:
 
     def positions(self, sequence: int) -> list[int]:
         with self._locked():
-            return list(_positions(self._get(sequence)))
+            return list(self._get(sequence).positions)
 
     def sequences(self) -> list[int]:
         with self._locked():
@@ -108,7 +107,7 @@ class Cache:
             if last == len(held.tokens):
                 self._truncate(held, first)
             elif first < last:
-                self._rewrite(held, first, last, _positions(held)[last:])
+                self._rewrite(held, first, last, held.positions[last:])
             if not held.tokens:
                 self._sequences.pop(sequence, None)
 
@@ -116,10 +115,11 @@ class Cache:
         """Add `delta` to the positions from `start` to `stop`."""
         with self._locked():
             held, delta = self._get(sequence), whole_number("delta", delta, -self._context, self._context)
-            (first, last), positions = _slots(held, start, stop), _positions(held)
+            (first, last), positions = _slots(held, start, stop), held.positions
             if first == last or not delta:
                 return
-            before, after = [-1, *positions, self._context][first : last + 2][:: last - first + 1]
+            before = positions[first - 1] if first else -1
+            after = positions[last] if last < len(positions) else self._context
             if not before < positions[first] + delta <= positions[last - 1] + delta < after:
                 raise Error(f"a shift of {delta} leaves the free positions, {before + 1} to {after - 1}")
             self._rewrite(held, first, first, [p + delta for p in positions[first:last]] + positions[last:])
@@ -128,7 +128,7 @@ class Cache:
         """Replace `target`. The two share their pages until one of them writes."""
         with self._locked():
             held = self._get(source)
-            twin = Sequence(list(held.tokens), positions=list(_positions(held)), edited=held.edited)
+            twin = Sequence(list(held.tokens), positions=list(held.positions), edited=held.edited)
             with self._replacing(target, twin), self._pages:
                 self._pages.adopt(twin, held.computed, held.pages)
 
@@ -157,7 +157,7 @@ class Cache:
             first, stop = held.dropped * PAGE, len(held.tokens)
             edited = None if held.edited == UNLIMITED else held.edited
             header = session.Header(
-                self._engine.fingerprint, held.tokens, _positions(held), first, edited, messages
+                self._engine.fingerprint, held.tokens, held.positions, first, edited, messages
             )
             slots = (
                 memory.read(held.pages, start, min(start + PAGE, stop)) for start in range(first, stop, PAGE)
@@ -198,7 +198,7 @@ class Cache:
             yield
 
     def _get(self, number: int) -> Sequence:
-        return self._sequences.get(_number(number)) or Sequence(positions=[])
+        return self._sequences.get(_number(number)) or Sequence()
 
     @contextmanager
     def _replacing(self, number: int, sequence: Sequence) -> Iterator[Sequence]:
@@ -211,7 +211,7 @@ class Cache:
             self._truncate(loser, 0)
 
     def _chunk(self, number: int, sequence: Sequence, entries: list[Entry]) -> Chunk:
-        start, following = len(sequence.tokens), (_positions(sequence) or [-1])[-1] + 1
+        start, following = len(sequence.tokens), (sequence.positions or [-1])[-1] + 1
         for position, entry in enumerate(entries, following):
             if entry.position != position:
                 raise Error(f"sequence {number} goes on at position {position}, not {entry.position!r:.60}")
@@ -265,7 +265,7 @@ class Cache:
     def _truncate(self, sequence: Sequence, length: int) -> None:
         with self._pages:
             self._pages.rewind(sequence, length)
-            del sequence.tokens[length:], _positions(sequence)[length:]
+            del sequence.tokens[length:], sequence.positions[length:]
             if length <= sequence.edited:
                 sequence.edited = UNLIMITED
 
@@ -276,13 +276,14 @@ class Cache:
         if sequence.computed == len(sequence.tokens) and pages.first_visible_page(target) >= sequence.dropped:
             self._check_room([Chunk(sequence, target, stop)])
             slots = memory.read(sequence.pages, source, len(sequence.tokens))
-            deltas = np.subtract(positions, _positions(sequence)[source:])
+            deltas = np.subtract(positions, sequence.positions[source:])
+            frequencies = self._engine.config.rope_frequencies()
             for first in range(0, len(slots), PAGE):
                 keys = slots[first : first + PAGE, :, 0]
-                keys[...] = turned(keys, deltas[first : first + PAGE], self._engine.config.rope_frequencies())
+                keys[...] = turned(keys, deltas[first : first + PAGE], frequencies)
         with pages:
             pages.rewind(sequence, target)
-            sequence.tokens[target:], _positions(sequence)[target:] = tokens, positions
+            sequence.tokens[target:], sequence.positions[target:] = tokens, positions
             sequence.edited = min(sequence.edited, target)
             if slots is not None:  # otherwise the next `decode` computes them again
                 self._write(sequence, slots)
@@ -299,12 +300,7 @@ def _number(sequence: int) -> int:
     return whole_number("the sequence", sequence, 0)
 
 
-def _positions(sequence: Sequence) -> list[int]:
-    assert sequence.positions is not None
-    return sequence.positions
-
-
 def _slots(sequence: Sequence, start: int, stop: int | None) -> tuple[int, int]:
     start = whole_number("start", start, 0)
-    stop = sys.maxsize if stop is None else whole_number("stop", stop, start)
-    return bisect_left(_positions(sequence), start), bisect_left(_positions(sequence), stop)
+    stop = UNLIMITED if stop is None else whole_number("stop", stop, start)
+    return bisect_left(sequence.positions, start), bisect_left(sequence.positions, stop)

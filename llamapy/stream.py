@@ -54,7 +54,7 @@ class Stream(Iterator[str]):
             pass
         request = self._request
         return Completion(
-            "".join(self._taken),
+            self.text,
             self.tokens,
             str(request.finish_reason),
             self.logprobs,
@@ -62,6 +62,11 @@ class Stream(Iterator[str]):
             min(request.cached_tokens or 0, request.prompt_length),
             self.dropped_messages,
         )
+
+    @property
+    def text(self) -> str:
+        """What it has yielded so far."""
+        return "".join(self._taken)
 
     @property
     def tokens(self) -> list[int]:

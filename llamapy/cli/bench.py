@@ -31,10 +31,8 @@ def main(options: Namespace) -> None:
         ]
         decode, bandwidth = map(statistics.median, zip(*turns, strict=True))
         if options.sequences is not None:
-            count, length = (
-                whole_number("--sequences", options.sequences, 1, MOST_RUNNING),
-                min(128, model.context // 2),
-            )
+            count = whole_number("--sequences", options.sequences, 1, MOST_RUNNING)
+            length = min(128, model.context // 2)
             rates = [[decode_rate(model, n, length, new_tokens) for n in (1, count)] for _ in range(ROUNDS)]
         layers = [weight for layer in model.weights.layers for weight in vars(layer).values()]
         read = sum(len(w.data) for w in [*layers, model.weights.classifier] if isinstance(w, Matrix)) * decode
@@ -59,10 +57,8 @@ def main(options: Namespace) -> None:
         "kernels": f"{kernels}, {model.threads} thread{'s' * (model.threads > 1)}",
     }
     if options.sequences is not None:
-        total, gain = (
-            statistics.median(many for _, many in rates),
-            statistics.median(many / one for one, many in rates),
-        )
+        total = statistics.median(many for _, many in rates)
+        gain = statistics.median(many / one for one, many in rates)
         facts |= {"sequences": count, "batch_tokens_per_second": total, "batch_speedup": gain}
         lines["batch"] = f"{total:,.0f} tokens/s in {count} sequences, {gain:.1f} times the rate of one"
     print_report(options, facts, lines)

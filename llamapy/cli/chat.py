@@ -52,17 +52,15 @@ class Chat:
         messages = [*self._messages, {"role": "user", "content": text}]
         limit = tokens_allowed(options, len(model.chat_tokens(messages)) if options.steps else 0)
         with closing(model.stream_chat(messages, limit, **self._sampling)) as stream:
-            self.printer.pieces, interrupted = [], False
+            interrupted = False
             try:
                 write(label)
                 self.printer.show(stream)
             except KeyboardInterrupt:
                 interrupted = True
-        reply = {"role": "assistant", "content": "".join(self.printer.pieces)}
-        self._messages, self._reply = (
-            [*without_oldest(messages, stream.dropped_messages), reply],
-            stream.tokens,
-        )
+        reply = {"role": "assistant", "content": stream.text}
+        self._messages = [*without_oldest(messages, stream.dropped_messages), reply]
+        self._reply = stream.tokens
         write("\n")
         if not interrupted:
             check_ending(options, stream, model.context)

@@ -65,24 +65,19 @@ class Printer:
     """Prints streams, and keeps count of the rate from each one's first token on."""
 
     def __init__(self) -> None:
-        self.pieces: list[str] = []
         self._tokens, self._seconds = 0, 0.0
 
     def show(self, stream: Stream) -> None:
-        self._show(next(stream, ""))
+        write(next(stream, ""))
         start, before = time.perf_counter(), len(stream.tokens)
         for piece in stream:
-            self._show(piece)
+            write(piece)
         self._seconds += time.perf_counter() - start
         self._tokens += len(stream.tokens) - before
 
     def report(self) -> None:
         if self._tokens:
             notice(f"achieved tok/s: {self._tokens / self._seconds:.1f}")
-
-    def _show(self, piece: str) -> None:
-        self.pieces.append(piece)
-        write(piece)
 
 
 def write(text: str) -> None:

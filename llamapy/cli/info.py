@@ -26,10 +26,8 @@ def main(options: Namespace) -> None:
     for name, format in chosen.items():
         formats[format.name] += format.nbytes(source.tensors[name].shape)
     layers = cache_layers(config, chosen["layers.0.wq"].name)
-    cache, token_bytes = (
-        choose_cache(options.cache_memory, layers, formats.total()),
-        page_bytes(layers) // PAGE,
-    )
+    cache = choose_cache(options.cache_memory, layers, formats.total())
+    token_bytes = page_bytes(layers) // PAGE
     context = choose_context(options.context, config.seq_len, cache)
     threads, cache_tokens = choose_threads(options.threads, formats.total()), cache.limit * PAGE
     cache_bytes = token_bytes * padded(context, PAGE)

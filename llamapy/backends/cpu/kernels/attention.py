@@ -124,12 +124,10 @@ def attention_kernels(cache_dtype: str) -> list[Callable[..., Any]]:
         q, to_values = scratch.queries + first * size, heads.size * PAGE
         for start in range(begin, length, PAGE):  # scores = q @ keys
             keys, later = keys_of(segment, start), keys_of(following, start - begin)
-            # After the last keys come the first values.
-            soon = (
-                keys_of(segment, start + PAGE)
-                if start + PAGE < length
-                else keys_of(segment, begin) + to_values
-            )
+            if start + PAGE < length:
+                soon = keys_of(segment, start + PAGE)
+            else:  # after the last keys come the first values
+                soon = keys_of(segment, begin) + to_values
             for lane in range(0, PAGE, TILE_LANES):
                 total = zeros(queries, TILE_LANES)
                 total = accumulate(
@@ -147,10 +145,8 @@ def attention_kernels(cache_dtype: str) -> list[Callable[..., Any]]:
         for lane in range(0, size, TILE_LANES):  # results = weights @ values
             total = zeros(queries, TILE_LANES)
             for start in range(begin, length, PAGE):
-                values, soon = (
-                    keys_of(segment, start) + to_values + lane,
-                    keys_of(segment, start + PAGE) + to_values + lane,
-                )
+                values = keys_of(segment, start) + to_values + lane
+                soon = keys_of(segment, start + PAGE) + to_values + lane
                 later = keys_of(following, start - begin) + to_values + lane
                 weights, depth = scratch.scores + start, min(PAGE, length - start)
                 total = accumulate(total, queries, weights, SEGMENT, values, size, depth, soon, later)
@@ -185,9 +181,9 @@ def segment_after(step: Step, span_index: int, heads: Heads, kv_head: int, start
     """What this thread most likely reads next: jobs go by segment, then by KV head, then by span."""
     if segment_at(step, span_index, heads, kv_head, start).length > SEGMENT:
         return segment_at(step, span_index, heads, kv_head, start + SEGMENT)
-    return segment_at(
-        step, span_index + (kv_head + 1) // heads.kv_heads, heads, (kv_head + 1) % heads.kv_heads, 0
-    )
+    if kv_head + 1 < heads.kv_heads:
+        return segment_at(step, span_index, heads, kv_head + 1, 0)
+    return segment_at(step, span_index + 1, heads, 0, 0)
 
 
 @inline

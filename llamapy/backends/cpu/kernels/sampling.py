@@ -12,6 +12,7 @@ from .simd import exp, float_bits, load, max_lanes, maximum, scalar, store, sum_
 
 LEAST = 1e-37  # a token less likely than this is ruled out
 ALL = float32(2)  # a probability that no sum passes, however it rounds
+GROUP_SHIFT = 20  # leaves a float's exponent and three bits more
 INFINITY_BITS = 0x7F800000  # those of a NaN, without its sign, are more
 
 
@@ -153,7 +154,14 @@ def gather(scratch: Scratch, count: int, best: float, cutoff: float) -> int:
                 found += scratch.probabilities[token] >= cutoff  # not an `if`, which could not be predicted
     top = scalar(float_bits(zeros(1, 1) + best))
     distribute(
-        scratch.candidates, scratch.group_starts, listed, found, scratch.probabilities, top, 20, 2**31 - 1
+        scratch.candidates,
+        scratch.group_starts,
+        listed,
+        found,
+        scratch.probabilities,
+        top,
+        GROUP_SHIFT,
+        2**31 - 1,
     )
     return found
 
