@@ -105,7 +105,7 @@ class Model:
         self.context = choose_context(context, self.config.seq_len, cache)
         self.threads = choose_threads(threads, weight_bytes)
         self.weights = load_weights(source, progress)
-        self._stop_ids = frozenset([*source.stop_ids, *self.tokenizer.end_ids()])
+        self._stop_ids = frozenset(source.ending_ids())
         self._engine: Engine | None = Engine(self.config, self.weights, cache, self.threads)
         self._cache = Cache(self._engine, self.context)
         self._schemas: dict[frozenset[int], Schemas] = {}  # by the tokens that end a reply

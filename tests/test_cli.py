@@ -165,3 +165,9 @@ def test_the_wheel_runs_elsewhere_without_torch_or_a_compiler(tmp_path, tiny, ll
     )
     torch.save({}, tmp_path / "ckpt.pt")
     assert b".[export]" in plain("ckpt.pt").stderr
+
+
+def test_info_lists_an_end_that_only_the_vocabulary_names(tmp_path):
+    folder = build_hf_model(tmp_path, eos_token_id=7)
+    assert json.loads(llamapy_command("info", folder, "--json").stdout)["tokenizer"]["stop_ids"] == [1, 7]
+    assert llamapy.load(folder).generate("a", 3, logit_bias={1: 100}).tokens == []

@@ -51,7 +51,7 @@ def main(options: Namespace) -> None:
         "tokenizer": {
             "kind": tokenizer.kind,
             "vocab_size": tokenizer.vocab_size,
-            "stop_ids": source.stop_ids,
+            "stop_ids": source.ending_ids(),
         },
         "chat_template": template,
         "context": context,
@@ -69,7 +69,7 @@ def main(options: Namespace) -> None:
         "attention": ", ".join(attention + [extra for extra, present in extras.items() if present]),
         "RoPE base": f"{config.rope_theta:g}" + (f", with {scaling.kind} scaling" if scaling else ""),
         "weights": ", ".join(f"{megabytes(size)} of {name}" for name, size in formats.most_common()),
-        "tokenizer": f"{tokenizer.kind}, {tokenizer.vocab_size} tokens, stops at {source.stop_ids}",
+        "tokenizer": f"{tokenizer.kind}, {tokenizer.vocab_size} tokens, stops at {source.ending_ids()}",
         "chat template": "yes" if template else "none",
         "context": f"{context} tokens, {token_bytes / 1e3:,.1f} kB of {layers[0].dtype} KV cache each",
         "memory": f"{megabytes(formats.total())}, and {megabytes(cache_bytes)} more for a full context",

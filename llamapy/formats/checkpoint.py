@@ -81,6 +81,10 @@ class Checkpoint:
         if not 0 < tokens <= rows:
             raise Error(f"wrong tokenizer: it has {tokens} tokens, but the model has {rows}")
 
+    def ending_ids(self) -> list[int]:
+        """Where generation stops: at the file's `stop_ids`, and at the tokens that are spelled as an end."""
+        return sorted({*self.stop_ids, *self.tokenizer.end_ids()})
+
 
 def tensor_shapes(config: Config) -> Iterator[tuple[str, tuple[int, ...]]]:
     """Every tensor of a model, in the order in which the forward pass reads them."""
