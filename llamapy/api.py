@@ -12,19 +12,19 @@ import numpy as np
 
 from .chat import Conversation, Message, chat_defaults, checked_messages
 from .convert import choose_formats, converted, load_weights
-from .engine import Engine
+from .engine import BATCH_CAPACITY, Engine
 from .errors import Error
 from .exporting import Exported, export_checkpoint
 from .formats import llama2c
 from .formats.checkpoint import Checkpoint
-from .formats.locate import PathLike, open_checkpoint
+from .formats.locate import PathLike, open_checkpoint, open_draft
 from .formats.targets import TARGETS
-from .model import cache_layers
+from .guessers import Drafting, DraftModel, Guesser, Lookup
 from .options import OPTION_NAMES, Options, whole_number
 from .perplexity import Perplexity, cut_into_windows, measure
 from .progress import Progress, no_progress
 from .request import Generation
-from .resources import choose_cache, choose_context, choose_threads
+from .resources import SMALL_MODEL_BYTES, Footprint, choose_caches, choose_context, choose_threads
 from .sampler import Sampler
 from .schema import Schemas
 from .sequences import Cache
@@ -51,6 +51,8 @@ def load(
     threads: int | None = None,
     context: int | None = None,
     quantize: str | None = None,
+    speculate: bool = True,
+    draft: PathLike | None = None,
     *,
     cache_memory: int | str | None = None,
     progress: Progress = no_progress,
@@ -58,9 +60,12 @@ def load(
     """Open a `.bin`, GGUF or PyTorch file, a Hugging Face or Meta folder, or a hub id."""
     if quantize not in (None, "q8_0", "q4_0"):
         raise Error(f"quantize is {quantize!r}, but must be 'q8_0' or 'q4_0'")
-    return Model(
-        open_checkpoint(source, tokenizer, progress), threads, context, quantize, cache_memory, progress
-    )
+    if draft is not None and not speculate:
+        raise Error("a draft model is only used to speculate, which is turned off")
+    sources = [open_checkpoint(source, tokenizer, progress)]
+    if draft is not None:
+        sources.append(open_draft(draft, tokenizer, sources[0], progress))
+    return Model(sources, threads, context, quantize, speculate, cache_memory, progress)
 
 
 def export(
@@ -90,23 +95,37 @@ class Model:
 
     def __init__(
         self,
-        source: Checkpoint,
+        sources: list[Checkpoint],  # the model's, then its draft model's if it has one
         threads: int | None,
         context: int | None,
         quantize: str | None,
+        speculate: bool,
         cache_memory: int | str | None,
         progress: Progress,
     ) -> None:
-        source = converted(source, choose_formats(source, quantize))
+        formats = [choose_formats(source, quantize) for source in sources]
+        footprints = list(map(Footprint.of, sources, formats))
+        source, *drafts = map(converted, sources, formats)
+        cache, *draft_caches = choose_caches(cache_memory, footprints)
         self.config, self.tokenizer, self.metadata = source.config, source.tokenizer, source.metadata
-        weight_bytes = sum(tensor.format.nbytes(tensor.shape) for tensor in source.tensors.values())
-        layers = cache_layers(self.config, source.tensors["layers.0.wq"].format.name)
-        cache = choose_cache(cache_memory, layers, weight_bytes)
         self.context = choose_context(context, self.config.seq_len, cache)
-        self.threads = choose_threads(threads, weight_bytes)
+        self.threads = choose_threads(threads, footprints[0].weight_bytes)
+        self.speculate = speculate  # for the requests that start from now on
         self.weights = load_weights(source, progress)
         self._stop_ids = frozenset(source.ending_ids())
-        self._engine: Engine | None = Engine(self.config, self.weights, cache, self.threads)
+
+        new_guesser: Callable[[], Guesser] | None = None
+        self._draft: Engine | None = None
+        if drafts:
+            config, shared_ids = drafts[0].config, min(one.tokenizer.vocab_size for one in sources)
+            self._draft = Engine(config, load_weights(drafts[0], progress), draft_caches[0], self.threads)
+            draft = DraftModel(
+                self._draft.forward, self._draft.cache, BATCH_CAPACITY, config.seq_len, shared_ids
+            )
+            new_guesser = partial(Drafting, draft)
+        elif footprints[0].weight_bytes >= SMALL_MODEL_BYTES:
+            new_guesser = Lookup
+        self._engine: Engine | None = Engine(self.config, self.weights, cache, self.threads, new_guesser)
         self._cache = Cache(self._engine, self.context)
         self._schemas: dict[frozenset[int], Schemas] = {}  # by the tokens that end a reply
 
@@ -229,7 +248,9 @@ class Model:
     def close(self) -> None:
         if self._engine:
             self._engine.close()
-            self._engine = None
+            if self._draft:
+                self._draft.close()
+            self._engine = self._draft = None
             del self.weights, self._cache
 
     def __enter__(self) -> Self:
@@ -253,7 +274,7 @@ class Model:
         before = [] if chat else prompt  # a reply is a text of its own
         text = TextStream(self.tokenizer, before, options.stop)
         shorten = chat.shorten if chat else None
-        request = Generation(prompt, options, sampler, text, stop_ids, self.context, shorten)
+        request = Generation(prompt, options, sampler, text, stop_ids, self.context, shorten, self.speculate)
         return Stream(engine, request, chat)
 
     def _conversation(self, messages: Sequence[Message], variables: Mapping[str, Any] | None) -> Conversation:

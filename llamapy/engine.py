@@ -1,7 +1,7 @@
-"""The generation loop: schedule a batch, run the forward pass, sample."""
+"""The generation loop: schedule a batch, guess ahead, run the forward pass, sample."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 
 import numpy as np
@@ -11,9 +11,11 @@ from .backends.cpu.backend import CpuBackend
 from .batching import Batcher
 from .formats.session import fingerprint
 from .graph import Graph
+from .guessers import Guesser
 from .kv_cache import Batch, Chunk, KVCache
 from .model import Config, RunState, TransformerWeights, forward
 from .request import Request, Scoring
+from .speculation import Speculator
 
 BATCH_CAPACITY = 256  # tokens in a step: enough to keep the matmuls busy, and Ctrl-C waits for one step only
 
@@ -21,12 +23,20 @@ BATCH_CAPACITY = 256  # tokens in a step: enough to keep the matmuls busy, and C
 class Engine:
     """Any thread that needs more of a request runs a step, and that step serves all requests."""
 
-    def __init__(self, config: Config, weights: TransformerWeights, cache: KVCache, threads: int) -> None:
+    def __init__(
+        self,
+        config: Config,
+        weights: TransformerWeights,
+        cache: KVCache,
+        threads: int,
+        new_guesser: Callable[[], Guesser] | None = None,
+    ) -> None:
         self.config, self._weights, self.cache, self._batch = config, weights, cache, Batch(BATCH_CAPACITY)
         graph = Graph()
         logits = forward(graph, config, weights, RunState(self._batch, cache))
         self.backend = CpuBackend(graph, logits, self._batch, cache, threads)
         self.batcher = Batcher(cache, BATCH_CAPACITY)
+        self._speculator = new_guesser and Speculator(new_guesser, cache, BATCH_CAPACITY)
         self.lock = threading.Lock()  # held while the cache or the back end is in use
         self._stepper: int | None = None  # the thread that is running a step
         self._step_ended = threading.Condition()
@@ -43,22 +53,35 @@ class Engine:
                 batch = self.batcher.next_batch()
             if not batch:
                 return
-            logits, row = self.forward(list(batch.values())), 0
+            if self._speculator:
+                self._speculator.add_guesses(batch)
+            self._hand_out(self.forward(list(batch.values())), batch)
+            with cache:
+                for chunk in batch.values():
+                    cache.advance(chunk.sequence, chunk.confirmed())
+            if self._speculator:
+                self._speculator.step_ended()
 
+    def _hand_out(self, logits: np.ndarray, batch: dict[Request, Chunk]) -> None:
+        """Each request reads its rows and takes a token. If that was guessed, it goes on to the next row."""
+        unread, row = {}, 0
+        for request, chunk in batch.items():
+            unread[request] = range(row, row := row + len(chunk.wanted))
+        while unread:
             draws: dict[Request, Draw] = {}
-            for request, chunk in batch.items():
-                rows = range(row, row := row + len(chunk.wanted))
+            for request, rows in unread.items():
                 if rows and not request.finish_reason:
                     with request:
                         if draw := request.read(logits, rows):
                             draws[request] = draw
+            lucky = {}
             for request, token in zip(draws, self.backend.sample(list(draws.values())), strict=True):
                 with request:
                     request.take(token)
-
-            with cache:
-                for chunk in batch.values():
-                    cache.advance(chunk.sequence, chunk.stop)
+                chunk = batch[request]
+                if request.sequence is chunk.sequence and request.first_wanted < chunk.confirmed():
+                    lucky[request] = unread[request][1:]
+            unread = lucky
 
     def forward(self, chunks: list[Chunk]) -> np.ndarray:
         """(wanted slots, vocab_size), valid until the next call. The chunks' slots must be reserved."""

@@ -50,6 +50,16 @@ class Chunk(NamedTuple):
     start: int
     stop: int
     wanted: range | list[int] = range(0)  # the slots among those that want logits
+    guesses: tuple[int, ...] = ()  # for the last slots, whose tokens the sequence does not have yet
+
+    def confirmed(self) -> int:
+        """Where the slots end that were computed from the right tokens, as far as the sequence knows."""
+        slot, tokens = self.stop - len(self.guesses), self.sequence.tokens
+        for guess in self.guesses:
+            if slot == len(tokens) or tokens[slot] != guess:
+                break
+            slot += 1
+        return slot
 
 
 @dataclass(eq=False)
@@ -118,7 +128,7 @@ class KVCache:
     def pages_needed(self, chunks: Iterable[Chunk]) -> int:
         """By how many `available` falls if these are reserved."""
         new, writers = 0, Counter[int]()
-        for sequence, start, stop, _ in chunks:
+        for sequence, start, stop, *_ in chunks:
             writers.update(sequence.pages[start // PAGE : pages_for(stop)])
             new += max(pages_for(stop) - len(sequence.pages), 0)
         return new + sum(min(count, self.holders[page] - 1) for page, count in writers.items())

@@ -36,6 +36,10 @@ class Request(ABC):
         """The token that it asked for."""
         raise NotImplementedError
 
+    def most_guesses(self) -> int:
+        """How many guesses at its next tokens it could use."""
+        return 0
+
     def __enter__(self) -> "Request":
         return self
 
@@ -81,11 +85,12 @@ class Generation(Request):
         text: TextStream,
         stop_ids: frozenset[int],
         context: int,
-        shorten: Shorten | None = None,
+        shorten: Shorten | None,
+        speculate: bool,
     ) -> None:
         super().__init__(prompt, len(prompt) - 1)
         self._options, self.sampler, self._text, self._stop_ids = options, sampler, text, stop_ids
-        self._context, self._shorten = context, shorten
+        self._context, self._shorten, self._speculate = context, shorten, speculate
         self.prompt_length = len(prompt)
         self.tokens: list[int] = []  # the new ones
         self.pieces: deque[str] = deque()  # text that the caller has yet to take
@@ -115,6 +120,12 @@ class Generation(Request):
             self.prompt_length = len(prompt)
             self.cached_tokens = None
         self.first_wanted = len(self.sequence.tokens) - 1
+
+    def most_guesses(self) -> int:
+        if not self._speculate:
+            return 0
+        room, limit = self._context - len(self.sequence.tokens), self._options.max_tokens
+        return room if limit is None else min(room, limit - len(self.tokens) - 1)
 
     def _finish(self, reason: str) -> None:
         self.pieces.append(self._text.flush())

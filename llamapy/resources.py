@@ -1,17 +1,31 @@
 """How many threads, how long a context and how much KV cache a model gets."""
 
 import re
+from typing import NamedTuple
 
 from .backends.cpu.machine import usable_cores, usable_memory
-from .backends.cpu.pages import page_bytes, pages_within
+from .backends.cpu.pages import in_whole_groups, page_bytes
 from .errors import Error
-from .kv_cache import PAGE, CacheLayer, KVCache
+from .formats.checkpoint import Checkpoint
+from .kv_cache import PAGE, UNLIMITED, CacheLayer, KVCache
+from .model import cache_layers
 from .options import whole_number
 from .progress import megabytes, notice
+from .quant import Format
 
-SMALL_MODEL_BYTES = 2 << 20  # below this, handing work to another core takes longer than the work
+SMALL_MODEL_BYTES = 2 << 20  # below this, a second thread, or a guess, costs more than it saves
 MOST_THREADS = 1024
 IDLE_TOKENS = 8192  # kept for reuse by default. More takes memory that the user has not offered
+
+
+class Footprint(NamedTuple):
+    weight_bytes: int
+    layers: list[CacheLayer]
+
+    @classmethod
+    def of(cls, source: Checkpoint, formats: dict[str, Format]) -> "Footprint":
+        weight_bytes = sum(formats[name].nbytes(tensor.shape) for name, tensor in source.tensors.items())
+        return cls(weight_bytes, cache_layers(source.config, formats["layers.0.wq"].name))
 
 
 def choose_threads(threads: int | None, weight_bytes: int) -> int:
@@ -27,18 +41,22 @@ def choose_context(context: int | None, trained: int, cache: KVCache) -> int:
     return min(context, cache.longest)
 
 
-def choose_cache(memory: int | str | None, layers: list[CacheLayer], weight_bytes: int) -> KVCache:
+def choose_caches(memory: int | str | None, models: list[Footprint]) -> list[KVCache]:
+    """A model and its draft model share the memory so that both hold as many tokens."""
+    page = sum(page_bytes(model.layers) for model in models)
     if memory is None:
-        total = usable_memory()
-        limit = max(pages_within(max((total - weight_bytes) * 3 // 4, total // 8), layers), 1)
-        return KVCache(layers, limit, most_idle=min(IDLE_TOKENS // PAGE, limit // 4))
-    size = _bytes(memory) if isinstance(memory, str) else whole_number("cache_memory", memory, 0)
-    if size < page_bytes(layers):
+        total, weight_bytes = usable_memory(), sum(model.weight_bytes for model in models)
+        size = max((total - weight_bytes) * 3 // 4, total // 8, page)
+    else:
+        size = _bytes(memory) if isinstance(memory, str) else whole_number("cache_memory", memory, 0)
+    if size < page:
         raise Error(
             f"the cache memory is {size:,} bytes, but one page of {PAGE} tokens takes"
-            f" {megabytes(page_bytes(layers))}; give more, such as 512MB"
+            f" {megabytes(page)}; give more, such as 512MB"
         )
-    return KVCache(layers, pages_within(size, layers))
+    limit = in_whole_groups(size // page)
+    most_idle = min(IDLE_TOKENS // PAGE, limit // 4) if memory is None else UNLIMITED
+    return [KVCache(model.layers, limit, most_idle) for model in models]
 
 
 def _bytes(text: str) -> int:

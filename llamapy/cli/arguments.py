@@ -82,6 +82,9 @@ def parse(argv: list[str]) -> Namespace:
         subparser.add_argument("--context", type=int, metavar="N", help=context)
         subparser.add_argument("--quantize", choices=["q8_0", "q4_0"], help="quantise while loading")
         subparser.add_argument("--cache-memory", metavar="SIZE", help="the KV cache's limit, such as 2GB")
+        guessing = subparser.add_mutually_exclusive_group().add_argument
+        guessing("--draft", metavar="MODEL", help="guess ahead with this small model; the text is the same")
+        guessing("--no-speculate", dest="speculate", action="store_false", help="do not guess ahead")
     for subparser in (export, info, tokenize, perplexity, bench):
         subparser.add_argument("--json", action="store_true", help="print the report as JSON")
 

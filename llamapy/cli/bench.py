@@ -19,6 +19,7 @@ ROUNDS = 5
 
 def main(options: Namespace) -> None:
     with load_model(options) as model:
+        model.speculate = False  # guesses would hide how near to the memory limit a step is
         prompt_tokens = min(512, model.context) if options.prompt_tokens is None else options.prompt_tokens
         new_tokens = min(128, model.context) if options.max_tokens is None else options.max_tokens
         if not (0 < prompt_tokens <= model.context and 0 < new_tokens <= model.context):
@@ -34,8 +35,9 @@ def main(options: Namespace) -> None:
             count = whole_number("--sequences", options.sequences, 1, MOST_RUNNING)
             length = min(128, model.context // 2)
             rates = [[decode_rate(model, n, length, new_tokens) for n in (1, count)] for _ in range(ROUNDS)]
-        layers = [weight for layer in model.weights.layers for weight in vars(layer).values()]
-        read = sum(len(w.data) for w in [*layers, model.weights.classifier] if isinstance(w, Matrix)) * decode
+        if options.draft is not None:
+            speedup = statistics.median(draft_speedup(model, new_tokens, seed) for seed in range(ROUNDS))
+        read = bytes_per_token(model) * decode
     kernels = current_target().instruction_set
 
     facts = {
@@ -61,7 +63,15 @@ def main(options: Namespace) -> None:
         gain = statistics.median(many / one for one, many in rates)
         facts |= {"sequences": count, "batch_tokens_per_second": total, "batch_speedup": gain}
         lines["batch"] = f"{total:,.0f} tokens/s in {count} sequences, {gain:.1f} times the rate of one"
+    if options.draft is not None:
+        facts["draft_speedup"], lines["draft"] = speedup, f"{speedup:.2f} times the rate of plain decoding"
     print_report(options, facts, lines)
+
+
+def bytes_per_token(model: Model) -> int:
+    """The matrices that a step reads."""
+    layers = [weight for layer in model.weights.layers for weight in vars(layer).values()]
+    return sum(len(w.data) for w in [*layers, model.weights.classifier] if isinstance(w, Matrix))
 
 
 def seconds(model: Model, prompt_tokens: int, new_tokens: int) -> float:
@@ -70,6 +80,16 @@ def seconds(model: Model, prompt_tokens: int, new_tokens: int) -> float:
     start = time.perf_counter()
     model.generate(prompt, max_tokens=new_tokens, ignore_eos=True)
     return time.perf_counter() - start
+
+
+def draft_speedup(model: Model, new_tokens: int, seed: int) -> float:
+    """On the start of a story: after random tokens, there is nothing to agree on."""
+    times = []
+    for model.speculate in False, True:
+        start = time.perf_counter()
+        model.generate("Once upon a time", new_tokens, seed=seed, ignore_eos=True)
+        times.append(time.perf_counter() - start)
+    return times[0] / times[1]
 
 
 def decode_rate(model: Model, sequences: int, prompt_tokens: int, new_tokens: int) -> float:

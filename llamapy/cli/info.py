@@ -8,26 +8,31 @@ from dataclasses import asdict
 from ..backends.cpu.pages import page_bytes
 from ..backends.cpu.target import current_target
 from ..convert import choose_formats
-from ..formats.locate import open_checkpoint
+from ..formats.locate import open_checkpoint, open_draft
 from ..kv_cache import PAGE
-from ..model import cache_layers
 from ..progress import megabytes
 from ..quant import padded
-from ..resources import choose_cache, choose_context, choose_threads
+from ..resources import Footprint, choose_caches, choose_context, choose_threads
 from .common import print_report, progress_bars
 
 
 def main(options: Namespace) -> None:
     with progress_bars() as progress:
         source = open_checkpoint(options.model, options.tokenizer, progress)
+        drafts = (
+            [] if options.draft is None else [open_draft(options.draft, options.tokenizer, source, progress)]
+        )
     config, tokenizer, target = source.config, source.tokenizer, current_target()
     chosen = choose_formats(source, options.quantize)
     formats: Counter[str] = Counter()
     for name, format in chosen.items():
         formats[format.name] += format.nbytes(source.tensors[name].shape)
-    layers = cache_layers(config, chosen["layers.0.wq"].name)
-    cache = choose_cache(options.cache_memory, layers, formats.total())
-    token_bytes = page_bytes(layers) // PAGE
+    models = [
+        Footprint.of(source, chosen),
+        *(Footprint.of(d, choose_formats(d, options.quantize)) for d in drafts),
+    ]
+    cache, weight_bytes = choose_caches(options.cache_memory, models)[0], sum(m.weight_bytes for m in models)
+    token_bytes = sum(page_bytes(model.layers) for model in models) // PAGE
     context = choose_context(options.context, config.seq_len, cache)
     threads, cache_tokens = choose_threads(options.threads, formats.total()), cache.limit * PAGE
     cache_bytes = token_bytes * padded(context, PAGE)
@@ -56,7 +61,7 @@ def main(options: Namespace) -> None:
         "chat_template": template,
         "context": context,
         "kv_cache_bytes_per_token": token_bytes,
-        "memory_bytes": formats.total() + cache_bytes,
+        "memory_bytes": weight_bytes + cache_bytes,
         "cache_memory_bytes": cache_tokens * token_bytes,
         "kernels": target.instruction_set,
         "threads": threads,
@@ -71,8 +76,8 @@ def main(options: Namespace) -> None:
         "weights": ", ".join(f"{megabytes(size)} of {name}" for name, size in formats.most_common()),
         "tokenizer": f"{tokenizer.kind}, {tokenizer.vocab_size} tokens, stops at {source.ending_ids()}",
         "chat template": "yes" if template else "none",
-        "context": f"{context} tokens, {token_bytes / 1e3:,.1f} kB of {layers[0].dtype} KV cache each",
-        "memory": f"{megabytes(formats.total())}, and {megabytes(cache_bytes)} more for a full context",
+        "context": f"{context} tokens, {token_bytes / 1e3:,.1f} kB of {cache.layers[0].dtype} KV cache each",
+        "memory": f"{megabytes(weight_bytes)}, and {megabytes(cache_bytes)} more for a full context",
         "cache limit": f"{megabytes(cache_tokens * token_bytes)}, or {cache_tokens:,} tokens in all",
         "kernels": f"{target.instruction_set} on {target.cpu}, {threads} thread{'s' * (threads > 1)}",
     }

@@ -53,6 +53,18 @@ def open_checkpoint(
         raise Error(f"this is not a model, or is truncated: it starts with {head[:40]!r}")
 
 
+def open_draft(
+    draft: PathLike, tokenizer: PathLike | None, model: Checkpoint, progress: Progress
+) -> Checkpoint:
+    """A model to guess another's tokens. A sample of ids tells a wrong one; a few odd ones only miss."""
+    source = open_checkpoint(draft, tokenizer, progress)
+    for token in range(0, min(source.tokenizer.vocab_size, model.tokenizer.vocab_size), 37):
+        ours, theirs = model.tokenizer.piece(token), source.tokenizer.piece(token)
+        if ours and theirs and ours != theirs:
+            raise Error(f"{draft}: a draft model needs the model's tokenizer, but token {token} differs")
+    return source
+
+
 def open_tokenizer(
     source: PathLike, tokenizer: PathLike | None = None, progress: Progress = no_progress
 ) -> Tokenizer:

@@ -47,7 +47,7 @@ class Cluster:
         # Workers run in another folder.
         loading = loading | {
             key: os.path.abspath(loading[key])
-            for key in ("source", "tokenizer")
+            for key in ("source", "tokenizer", "draft")
             if loading[key] and os.path.exists(loading[key])
         }
         nodes = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]

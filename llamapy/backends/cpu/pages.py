@@ -19,8 +19,7 @@ def page_bytes(layers: list[CacheLayer]) -> int:
     return len(layers) * layer.kv_heads * _head_elements(layer) * _DTYPES[layer.dtype].itemsize
 
 
-def pages_within(memory: int, layers: list[CacheLayer]) -> int:
-    pages = memory // page_bytes(layers)
+def in_whole_groups(pages: int) -> int:
     return pages - pages % _pages_per_group(pages)
 
 

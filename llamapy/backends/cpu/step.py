@@ -34,10 +34,11 @@ class StepMemory:
         wanted: list[int] = []
         spans: list[int] = []
         self._tables.clear()
-        for sequence, start, stop, wanted_slots in self._batch.chunks:
+        for sequence, start, stop, wanted_slots, guesses in self._batch.chunks:
             first, table = len(tokens), self.pages.addresses(sequence.pages)
             self._tables.append(table)
-            tokens += sequence.tokens[start:stop]
+            tokens += sequence.tokens[start : stop - len(guesses)]
+            tokens += guesses
             positions += sequence.positions[start:stop] if sequence.positions else range(start, stop)
             slots += range(start, stop)
             wanted += [first + slot - start for slot in wanted_slots]
