@@ -34,6 +34,7 @@ class Format:
     columns: int = BLOCK  # of a block
     zero_point: int = 0
     run: int = BLOCK  # weights under one scale
+    bits: int = 0  # of a code
 
     @property
     def quantized(self) -> bool:
@@ -79,20 +80,21 @@ _SCALE, _MINIMUM = ("scale", _HALF, 1), ("minimum", _HALF, 1)
 F32 = Format("f32", (("values", _WORD, 32),))
 F16 = Format("f16", (("values", _HALF, 32),))
 BF16 = Format("bf16", (("values", _WORD, 16),))
-Q8_0 = Format("q8_0", (_SCALE, ("codes", _WORD, 8)), zero_point=128)
-Q4_0 = Format("q4_0", (_SCALE, ("codes", _WORD, 4)), zero_point=8)
-Q4_1 = Format("q4_1", (_SCALE, _MINIMUM, ("codes", _WORD, 4)))
-Q5_0 = Format("q5_0", (_SCALE, ("fifth_bits", _WORD, 1), ("codes", _WORD, 4)), zero_point=16)
-Q5_1 = Format("q5_1", (_SCALE, _MINIMUM, ("fifth_bits", _WORD, 1), ("codes", _WORD, 4)))
+Q8_0 = Format("q8_0", (_SCALE, ("codes", _WORD, 8)), zero_point=128, bits=8)
+Q4_0 = Format("q4_0", (_SCALE, ("codes", _WORD, 4)), zero_point=8, bits=4)
+Q4_1 = Format("q4_1", (_SCALE, _MINIMUM, ("codes", _WORD, 4)), bits=4)
+Q5_0 = Format("q5_0", (_SCALE, ("fifth_bits", _WORD, 1), ("codes", _WORD, 4)), zero_point=16, bits=5)
+Q5_1 = Format("q5_1", (_SCALE, _MINIMUM, ("fifth_bits", _WORD, 1), ("codes", _WORD, 4)), bits=5)
 # The K formats quantise the scales too: each run's is a small whole factor times the block's.
-Q4_K = Format("q4_k", (_SCALE, _MINIMUM, ("factors", _WORD, 3), ("codes", _WORD, 32)), columns=256)
-Q5_K = Format("q5_k", (*Q4_K.fields[:3], ("high_bits", _WORD, 8), ("codes", _WORD, 32)), columns=256)
+Q4_K = Format("q4_k", (_SCALE, _MINIMUM, ("factors", _WORD, 3), ("codes", _WORD, 32)), columns=256, bits=4)
+Q5_K = Format("q5_k", (*Q4_K.fields[:3], ("high_bits", _WORD, 8), ("codes", _WORD, 32)), columns=256, bits=5)
 Q6_K = Format(
     "q6_k",
     (("codes", _WORD, 32), ("high_bits", _WORD, 16), ("factors", _WORD, 4), _SCALE),
     columns=256,
     zero_point=32,
     run=16,
+    bits=6,
 )
 FORMATS = {f.name: f for f in (F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q4_K, Q5_K, Q6_K)}
 

@@ -11,7 +11,9 @@ DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
 INSTRUCTION_SETS = {
     "avx512-vnni": ("cascadelake", "+avx512f,+avx512bw,+avx512vnni,+avx2,+fma,+f16c"),
+    "avx-vnni": ("alderlake", "+avx2,+fma,+f16c,+avxvnni"),
     "avx2": ("haswell", "+avx2,+fma,+f16c"),
+    "neon": ("generic", "+dotprod"),
     "portable": ("generic", ""),
 }
 

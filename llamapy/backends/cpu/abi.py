@@ -10,7 +10,7 @@ from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
-from ...quant import BLOCK
+from ...quant import BLOCK, padded
 
 # Pointers. As in C, `p + n` is n elements further, and `p[n]` is that element.
 Floats = Annotated[Any, "float32"]
@@ -46,6 +46,11 @@ class Tiles(NamedTuple):
 
     data: Bytes
     blocks: int  # in each tile
+
+
+def matmul_scratch(columns: int) -> int:
+    """Floats that a thread needs in `matmul`: an unpacked tile has up to ten words for 32 weights."""
+    return 10 * padded(columns)
 
 
 class Step(NamedTuple):

@@ -4,7 +4,7 @@ import numpy as np
 
 from ...graph import Graph, Tensor
 from ...kv_cache import Batch, KVCache
-from .abi import Draw, Heads, attention_scratch
+from .abi import Draw, Heads, attention_scratch, matmul_scratch
 from .draws import DrawMemory
 from .lowering import Program
 from .step import StepMemory
@@ -20,7 +20,10 @@ class CpuBackend:
         program = Program(graph.nodes, self._step)
         heads = [x for call in program.calls for x in call.arguments if isinstance(x, Heads)]
         self._draws = DrawMemory(program.array(result))
-        scratch = max([self._draws.scratch_floats, *map(attention_scratch, heads)])
+        columns = [node.inputs[0].width for node in graph.nodes if node.operation == "matmul"]
+        scratch = max(
+            [self._draws.scratch_floats, *map(attention_scratch, heads), *map(matmul_scratch, columns)]
+        )
         self._team = ThreadTeam([program.calls, [self._draws.call]], threads, scratch)
         self._result = program.array(result)[:, : result.width]
         self._rows = self._step.wanted_count if result.wanted_only else self._step.token_count

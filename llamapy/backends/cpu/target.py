@@ -4,6 +4,7 @@ import os
 from typing import NamedTuple
 
 import llvmlite.binding as llvm
+import numpy as np
 
 
 class Target(NamedTuple):
@@ -17,7 +18,9 @@ class Target(NamedTuple):
     def instruction_set(self) -> str:
         if self.has("avx512f", "avx512bw", "avx512vnni"):
             return "avx512-vnni"
-        return "avx2" if self.has("avx2", "fma", "f16c") else "portable"
+        if self.has("avx2", "fma", "f16c"):
+            return "avx-vnni" if self.has("avxvnni") else "avx2"
+        return "neon" if self.has("dotprod") else "portable"
 
     def machine(self) -> llvm.TargetMachine:
         llvm.initialize_native_target()
@@ -30,5 +33,13 @@ def current_target() -> Target:
     cpu = os.environ.get("NUMBA_CPU_NAME") or llvm.get_host_cpu_name()
     # A virtual machine may hide its CPU's name, so features count for more than a "generic" host does.
     chose_generic = os.environ.get("NUMBA_CPU_NAME") == "generic"
-    default_features = "" if chose_generic else llvm.get_host_cpu_features().flatten()
+    default_features = "" if chose_generic else _host_features()
     return Target(cpu, os.environ.get("NUMBA_CPU_FEATURES", default_features))
+
+
+def _host_features() -> str:
+    features = llvm.get_host_cpu_features()
+    simd = np.show_config("dicts").get("SIMD Extensions", {})
+    if "ASIMDDP" in simd.get("baseline", []) + simd.get("found", []):  # LLVM does not look for this on Arm
+        features["dotprod"] = True
+    return features.flatten()

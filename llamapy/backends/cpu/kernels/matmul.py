@@ -9,17 +9,20 @@ columns under one scale, which are a whole part in every format but q6_k.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from ....quant import BLOCK, Q8_0, Format
 from ..abi import ACTIVATION_SCALE, ACTIVATION_TERMS, Bytes, Floats, Job, Rows, Step, Tiles, activation_words
-from .language import as_words, inline, prefetch, prefetch_to_l2, prefetch_to_write, row
+from .language import as_bytes, as_words, inline, prefetch, prefetch_to_l2, prefetch_to_write, row
 from .simd import (
+    DOT_ADDS_PAIRS_FIRST,
     DOT_TAKES_FULL_BYTES,
     FLOAT_TILE_ROWS,
     INTEGER_TILE_ROWS,
     TILE_LANES,
     Vector,
+    add_pairs,
+    dot_pairs,
     dot_signed,
     dot_unsigned,
     fetch_ahead,
@@ -30,7 +33,19 @@ from .simd import (
     to_float,
     zeros,
 )
-from .unpack import FLOATS, unpacker
+from .unpack import FLOATS, plain_form, unpacker
+
+WORTH_UNPACKING = 4  # passes over a tile
+
+
+class Task(NamedTuple):
+    """What stays the same while a job goes through its tokens."""
+
+    out: Rows
+    x: Rows
+    addend: Rows
+    column: int  # of `out`, for the tile's first row
+    depth: int  # of the product, in steps of 32 columns
 
 
 def float_block(format: Format) -> tuple[Callable[..., Vector], Callable[..., None]]:
@@ -75,8 +90,10 @@ def quantized_block(format: Format) -> tuple[Callable[..., Vector], Callable[...
     codes, scale, minimum = unpacker(format)
     zero_point, runs, words_per_run = format.zero_point, BLOCK // format.run, format.run // 4
     # Where the CPU cannot multiply whole unsigned bytes, flipping the top bit takes off the zero point.
-    signed = format is Q8_0 and not DOT_TAKES_FULL_BYTES
+    signed = format.bits == 8 and not DOT_TAKES_FULL_BYTES
     dot, flip = (dot_signed, 0x80808080) if signed else (dot_unsigned, 0)
+    # How many products' pairs fit 16 bits. Each is two codes times activations of up to 127.
+    burst = min(128 >> format.bits, words_per_run) if DOT_ADDS_PAIRS_FIRST else 0
     zero_term_mask = -1 if zero_point and not signed else 0
     # The fetching keeps pace with the columns. A wide block is read out of order, so it must arrive whole.
     part_bytes = format.block.itemsize * BLOCK // format.columns
@@ -97,10 +114,17 @@ def quantized_block(format: Format) -> tuple[Callable[..., Vector], Callable[...
         for run in range(runs):
             zero_terms = load(as_words(x) + ACTIVATION_TERMS + run, 1, tokens, stride) & zero_term_mask
             sums = float_bits(zeros(tokens, lanes)) + zero_terms  # (tokens, lanes), int32
+            pairs = float_bits(zeros(tokens, lanes))
             for i in range(run * words_per_run, (run + 1) * words_per_run):
                 fetch_ahead(fetching + i * step_bytes, step_bytes, tokens == 1)
                 four = codes(block, part * 8 + i, first_row, lanes) ^ flip  # (1, lanes)
-                sums = dot(four, load(as_words(x) + i, 1, tokens, stride), sums)  # times (tokens, 1)
+                x_four = load(as_words(x) + i, 1, tokens, stride)  # (tokens, 1)
+                if burst:
+                    pairs = dot_pairs(four, x_four, pairs)
+                    if i % burst == burst - 1:
+                        sums, pairs = add_pairs(pairs, sums), pairs & 0
+                else:
+                    sums = dot(four, x_four, sums)
             scales = scale(block, part * runs + run, first_row, lanes)
             total = fma(to_float(sums), scales * x_scales, total)
         fetch_ahead(fetching + 8 * step_bytes, part_bytes - 8 * step_bytes, tokens == 1)
@@ -123,70 +147,112 @@ def quantized_block(format: Format) -> tuple[Callable[..., Vector], Callable[...
     return multiply, decode
 
 
-def matmul_kernels(format: Format) -> list[Callable[..., Any]]:
-    multiply, decode = quantized_block(format) if format.quantized else float_block(format)
-    many = INTEGER_TILE_ROWS if format.quantized else FLOAT_TILE_ROWS
-    x_block = activation_words(format.run) if format.quantized else BLOCK
+def block_of(format: Format) -> Callable[..., Bytes]:
     block_bytes, parts = format.block.itemsize, format.columns // BLOCK
 
     @inline
-    def block_at(weight: Tiles, tile: int, index: int) -> Bytes:
-        return weight.data + (tile * weight.blocks + index // parts) * block_bytes
+    def block_at(tile: Bytes, index: int) -> Bytes:
+        """The block that holds the 32 columns with that index."""
+        return tile + index // parts * block_bytes
+
+    return block_at
+
+
+def tile_product(format: Format) -> Callable[..., None]:
+    multiply, _ = quantized_block(format) if format.quantized else float_block(format)
+    x_block = activation_words(format.run) if format.quantized else BLOCK
+    block_at, parts = block_of(format), format.columns // BLOCK
 
     @inline
     def product(
-        out: Rows,
-        x: Rows,
-        weight: Tiles,
-        addend: Rows,
-        tile: int,
-        token: int,
-        tokens: int,
-        lanes: int,
-        upcoming: Bytes,
-        pace: int,
+        task: Task, tile: Bytes, token: int, tokens: int, lanes: int, upcoming: Bytes, pace: int
     ) -> None:
         """One tile by `tokens` tokens. That and `lanes` are constants, so the sums fit the registers.
 
         With each 32 columns, it fetches `pace` more cache lines from `upcoming` on.
         """
+        out, x, addend = task.out, task.x, task.addend
         for i in range(tokens):
-            for column in range(tile * BLOCK, (tile + 1) * BLOCK, 16):  # another core may hold these
+            for column in range(task.column, task.column + BLOCK, 16):  # another core may hold these
                 prefetch_to_write(row(out, token + i) + column)
                 prefetch(row(addend if addend.width else out, token + i) + column)
         for first_row in range(0, BLOCK, lanes):
             total = zeros(tokens, lanes)
-            for index in range(weight.blocks * parts):
+            for index in range(task.depth):
                 for _ in range(pace):
                     prefetch_to_l2(upcoming)
                     upcoming += 64
-                block, activations = block_at(weight, tile, index), row(x, token) + index * x_block
+                block, activations = block_at(tile, index), row(x, token) + index * x_block
                 total = multiply(total, block, index % parts, first_row, lanes, activations, tokens, x.stride)
-            column = tile * BLOCK + first_row
+            column = task.column + first_row
             if addend.width:
                 total = total + load(row(addend, token) + column, lanes, tokens, addend.stride)
             store(row(out, token) + column, total, out.stride)
 
+    return product
+
+
+def tile_unpacker(format: Format) -> Callable[..., None]:
+    """For formats in which reading a weight costs about as much as using it."""
+    codes, scale, minimum = unpacker(format)
+    block_at, parts, runs = block_of(format), format.columns // BLOCK, BLOCK // format.run
+    has_minimum, part_bytes = not format.zero_point, format.block.itemsize // parts
+
+    @inline
+    def unpack(plain: Floats, tile: Bytes, depth: int) -> None:
+        for index in range(depth):
+            block, part = block_at(tile, index), index % parts
+            fetch_ahead(tile + index * part_bytes, part_bytes, False)
+            for i in range(8):
+                store(as_words(plain) + i * BLOCK, codes(block, part * 8 + i, 0, BLOCK))
+            for run in range(runs):
+                store(plain + (8 + run) * BLOCK, scale(block, part * runs + run, 0, BLOCK))
+            if has_minimum:
+                store(plain + 9 * BLOCK, minimum(block, part, 0, BLOCK))
+            plain += (8 + runs + has_minimum) * BLOCK
+
+    return unpack
+
+
+def matmul_kernels(format: Format) -> list[Callable[..., Any]]:
+    _, decode = quantized_block(format) if format.quantized else float_block(format)
+    many = INTEGER_TILE_ROWS if format.quantized else FLOAT_TILE_ROWS
+    block_at, block_bytes, parts = block_of(format), format.block.itemsize, format.columns // BLOCK
+    unpacks = format.quantized and format.name not in ("q8_0", "q4_0")
+    product = tile_product(format)
+    packed = format if unpacks else Q8_0
+    unpack, plain_product = tile_unpacker(packed), tile_product(plain_form(packed))
+
     def matmul(job: Job, out: Rows, x: Rows, weight: Tiles, addend: Rows) -> None:
         """out = x @ weight.T + addend, for the tile `job.part`. The addend may be empty, or one row."""
-        token, passes = job.first, (job.last - job.first) // many
+        task = Task(out, x, addend, job.part * BLOCK, weight.blocks * parts)
+        tile_bytes, token, passes = weight.blocks * block_bytes, job.first, (job.last - job.first) // many
+        tile, unpacked = weight.data + job.part * tile_bytes, unpacks and passes >= WORTH_UNPACKING
+        if unpacked:
+            unpack(job.scratch, tile, task.depth)
         # Only the first pass over a tile would wait for memory. So the passes share out fetching the next.
-        upcoming, steps = block_at(weight, job.part + 1, 0), weight.blocks * parts * (BLOCK // TILE_LANES)
-        lines = weight.blocks * block_bytes // 64 if passes > 1 else 0
+        upcoming, steps = tile + tile_bytes, task.depth * (BLOCK // TILE_LANES)
+        lines = tile_bytes // 64 if passes > 1 else 0
         pace = -(-lines // max(steps * passes, 1))
         for _ in range(passes):
-            product(out, x, weight, addend, job.part, token, many, TILE_LANES, upcoming, pace * (lines > 0))
+            if unpacked:
+                plain_product(
+                    task, as_bytes(job.scratch), token, many, TILE_LANES, upcoming, pace * (lines > 0)
+                )
+            else:
+                product(task, tile, token, many, TILE_LANES, upcoming, pace * (lines > 0))
             token, upcoming, lines = token + many, upcoming + 64 * steps * pace, lines - steps * pace
-        while token < job.last:
-            product(out, x, weight, addend, job.part, token, 1, BLOCK, upcoming, 0)
-            token += 1
+        while token + 2 <= job.last:
+            product(task, tile, token, 2, TILE_LANES, upcoming, 0)
+            token += 2
+        if token < job.last:
+            product(task, tile, token, 1, BLOCK, upcoming, 0)
 
     def embed(job: Job, out: Rows, table: Tiles, step: Step) -> None:
         for token in range(job.first, job.last):
-            tile, which_row = divmod(step.tokens[token], BLOCK)
+            which_tile, which_row = divmod(step.tokens[token], BLOCK)
+            tile = table.data + which_tile * table.blocks * block_bytes
             for index in range(table.blocks * parts):
-                decode(
-                    row(out, token) + index * BLOCK, block_at(table, tile, index), index % parts, which_row
-                )
+                decode(row(out, token) + index * BLOCK, block_at(tile, index), index % parts, which_row)
 
     return [matmul, embed]

@@ -44,10 +44,13 @@ _HAS_HALVES = _ARM or _TARGET.has("f16c")
 # Lanes in a register, and the shapes of the running sums that fill the registers without spilling.
 _WIDTH, TILE_LANES, FLOAT_TILE_ROWS, INTEGER_TILE_ROWS = {
     "avx512-vnni": (16, 32, 8, 4),
+    "avx-vnni": (8, 16, 6, 4),
     "avx2": (8, 16, 6, 4),
+    "neon": (4, 16, 4, 3),
     "portable": (4, 16, 2, 2),
 }[_SET]
-DOT_TAKES_FULL_BYTES = _SET == "avx512-vnni"  # see `dot_unsigned`
+DOT_TAKES_FULL_BYTES = _SET.endswith("vnni")  # see `dot_unsigned`
+DOT_ADDS_PAIRS_FIRST = _SET in ("avx2", "portable")  # see `dot_pairs`
 LARGEST_HALF = 65504.0
 FETCH_DISTANCE = 6144  # bytes; see `fetch_ahead`
 
@@ -279,42 +282,67 @@ def fma(b: ir.IRBuilder, x: ir.Value, y: ir.Value, total: ir.Value) -> ir.Value:
 def dot_unsigned(b: ir.IRBuilder, codes: ir.Value, x: ir.Value, total: ir.Value) -> ir.Value:
     """In each lane, total + the dot product of four unsigned bytes with four signed ones in -127..127.
 
-    Unless `DOT_TAKES_FULL_BYTES`, pairs of products are summed in 16 bits, and a code may be 128 at most.
+    Unless `DOT_TAKES_FULL_BYTES`, a code may be 127 at most.
     """
-    if _SET == "avx512-vnni":
-        return call_llvm(
-            b, "llvm.x86.avx512.vpdpbusd.512", _INTS, total, b.bitcast(codes, _BYTES), b.bitcast(x, _BYTES)
-        )
-    if _SET == "avx2":
-        return _avx2_dot(b, b.bitcast(codes, _BYTES), b.bitcast(x, _BYTES), total)
-    codes = b.bitcast(codes, _SHORTS)
-    return _portable_dot(b, (b.and_(codes, _all(_SHORTS, 255)), b.lshr(codes, _all(_SHORTS, 8))), x, total)
+    if DOT_TAKES_FULL_BYTES:
+        name = f"llvm.x86.avx512.vpdpbusd.{32 * _WIDTH}"
+        return call_llvm(b, name, _INTS, total, b.bitcast(codes, _BYTES), b.bitcast(x, _BYTES))
+    if _SET == "neon":
+        return _neon_dot(b, codes, x, total)
+    return _add_pairs(b, _pairs(b, codes, x), total)
 
 
 @_elementwise
 def dot_signed(b: ir.IRBuilder, codes: ir.Value, x: ir.Value, total: ir.Value) -> ir.Value:
     """The same for signed codes, where `dot_unsigned` cannot take whole bytes."""
+    if _SET == "neon":
+        return _neon_dot(b, codes, x, total)
     if _SET == "avx2":  # move each code's sign over to its activation
-        codes = b.bitcast(codes, _BYTES)
-        sizes, x = (
-            call_llvm(b, "llvm.x86.avx2.psign.b", _BYTES, b.bitcast(v, _BYTES), codes) for v in (codes, x)
+        signs = b.bitcast(codes, _BYTES)
+        codes, x = (
+            call_llvm(b, "llvm.x86.avx2.psign.b", _BYTES, b.bitcast(v, _BYTES), signs) for v in (codes, x)
         )
-        return _avx2_dot(b, sizes, x, total)
-    return _portable_dot(b, _signed_halves(b, b.bitcast(codes, _SHORTS)), x, total)
+    return _add_pairs(b, _pairs(b, codes, x), total)
 
 
-def _avx2_dot(b: ir.IRBuilder, codes: ir.Value, x: ir.Value, total: ir.Value) -> ir.Value:
-    pairs = call_llvm(b, "llvm.x86.avx2.pmadd.ub.sw", _SHORTS, codes, x)
-    total = b.add(total, call_llvm(b, "llvm.x86.avx2.pmadd.wd", _INTS, pairs, _all(_SHORTS, 1)))
-    # No instruction, but it keeps the products in order. Started early, they would not fit 16 registers.
-    return b.asm(ir.FunctionType(_INTS, [_INTS]), "", "=x,0", [total], side_effect=True)
+@_elementwise
+def dot_pairs(b: ir.IRBuilder, codes: ir.Value, x: ir.Value, pairs: ir.Value) -> ir.Value:
+    """The first half of `dot_unsigned` where `DOT_ADDS_PAIRS_FIRST`: a lane holds two sums of 16 bits.
+    Small codes leave room to add several products there, before one `add_pairs` does the second half."""
+    return _in_order(b, b.bitcast(b.add(b.bitcast(pairs, _SHORTS), _pairs(b, codes, x)), _INTS))
 
 
-def _portable_dot(
-    b: ir.IRBuilder, codes: tuple[ir.Value, ir.Value], x: ir.Value, total: ir.Value
-) -> ir.Value:
-    even, odd = map(b.mul, codes, _signed_halves(b, b.bitcast(x, _SHORTS)))
-    return b.add(total, b.add(*_signed_halves(b, b.bitcast(b.add(even, odd), _INTS))))
+def _neon_dot(b: ir.IRBuilder, codes: ir.Value, x: ir.Value, total: ir.Value) -> ir.Value:
+    name = "llvm.aarch64.neon.sdot.v4i32.v16i8"
+    return call_llvm(b, name, _INTS, total, b.bitcast(codes, _BYTES), b.bitcast(x, _BYTES))
+
+
+def _pairs(b: ir.IRBuilder, codes: ir.Value, x: ir.Value) -> ir.Value:
+    """Neighbouring bytes' products, added in 16 bits. Only AVX2 takes the codes as unsigned."""
+    if _SET == "avx2":
+        return call_llvm(
+            b, "llvm.x86.avx2.pmadd.ub.sw", _SHORTS, b.bitcast(codes, _BYTES), b.bitcast(x, _BYTES)
+        )
+    return b.add(*map(b.mul, *(_signed_halves(b, b.bitcast(v, _SHORTS)) for v in (codes, x))))
+
+
+def _add_pairs(b: ir.IRBuilder, pairs: ir.Value, total: ir.Value) -> ir.Value:
+    if _SET == "avx2":
+        sums = call_llvm(b, "llvm.x86.avx2.pmadd.wd", _INTS, b.bitcast(pairs, _SHORTS), _all(_SHORTS, 1))
+        return _in_order(b, b.add(total, sums))
+    return b.add(total, b.add(*_signed_halves(b, b.bitcast(pairs, _INTS))))
+
+
+add_pairs = _elementwise(_add_pairs)
+
+
+def _in_order(b: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    """No instruction, but it keeps the products in order. Started early, they would not fit 16 registers."""
+    return (
+        b.asm(ir.FunctionType(_INTS, [_INTS]), "", "=x,0", [value], side_effect=True)
+        if _SET == "avx2"
+        else value
+    )
 
 
 def _signed_halves(b: ir.IRBuilder, value: ir.Value) -> tuple[ir.Value, ir.Value]:
@@ -360,11 +388,9 @@ def scalar(vector: Any) -> Definition:
 @primitive
 def pause() -> Definition:
     """Tell the core that this thread is only waiting."""
-    x86 = llvm.get_process_triple().startswith("x86_64")
-    return (
-        types.none,
-        lambda context, builder: x86 and call_llvm(builder, "llvm.x86.sse2.pause", ir.VoidType()),
-    )
+    name, *operands = ("llvm.aarch64.hint", I32(1)) if _ARM else ("llvm.x86.sse2.pause",)
+    known = _ARM or llvm.get_process_triple().startswith("x86_64")
+    return types.none, lambda context, builder: known and call_llvm(builder, name, ir.VoidType(), *operands)
 
 
 ROUNDER = 1.5 * 2**23  # adding it rounds a float to a whole number, which is left in the low bits

@@ -4,7 +4,10 @@ Every function here gives a (1, lanes) vector, with one lane for each of the row
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
+
+import numpy as np
 
 from ....quant import BLOCK, Format
 from ..abi import Bytes
@@ -56,6 +59,12 @@ class Unpacker(NamedTuple):
     minimum: Callable[..., Vector]  # likewise; only for formats without a zero point
 
 
+def plain_form(format: Format) -> Format:
+    """What a tile is unpacked to when many tokens will read it: codes as bytes, and scales as floats."""
+    fields = ("codes", np.uint32, 8), ("scale", np.float32, BLOCK // format.run), ("minimum", np.float32, 1)
+    return replace(format, name="plain", fields=fields[: 2 if format.zero_point else 3], columns=BLOCK)
+
+
 def unpacker(format: Format) -> Unpacker:
     offsets = {name: field[1] for name, field in (format.block.fields or {}).items()}
     scale_at, minimum_at, factors_at, fifth_bits_at, high_bits_at = (
@@ -69,6 +78,14 @@ def unpacker(format: Format) -> Unpacker:
     @inline
     def minimum(block: Bytes, run: int, row: int, lanes: int) -> Vector:
         return halves(block + minimum_at, 0, row, lanes)
+
+    @inline
+    def plain_scale(block: Bytes, run: int, row: int, lanes: int) -> Vector:
+        return from_bits(words(block + scale_at, run, row, lanes))
+
+    @inline
+    def plain_minimum(block: Bytes, run: int, row: int, lanes: int) -> Vector:
+        return from_bits(words(block + minimum_at, 0, row, lanes))
 
     @inline
     def q4(block: Bytes, i: int, row: int, lanes: int) -> Vector:
@@ -122,6 +139,7 @@ def unpacker(format: Format) -> Unpacker:
         return scale(block, run, row, lanes) * (to_float(byte ^ 128) - 128.0)  # the factor is signed
 
     return {
+        "plain": Unpacker(words, plain_scale, plain_minimum),
         "q8_0": Unpacker(words, scale, minimum),
         "q4_0": Unpacker(q4, scale, minimum),
         "q4_1": Unpacker(q4, scale, minimum),
