@@ -79,6 +79,7 @@ class CacheLayer:
     head_size: int
     dtype: str  # "f32" or "f16"
     window: int | None = None  # a token sees only this many slots, its own included
+    coarse: bool = False  # the weights are no finer than bf16, so attention's products need not be
 
 
 class KVCache:

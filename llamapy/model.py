@@ -8,7 +8,7 @@ import numpy as np
 from .errors import Error, check_fields
 from .graph import Graph, Tensor
 from .kv_cache import Batch, CacheLayer, KVCache
-from .quant import F32, Matrix
+from .quant import F16, F32, Matrix
 from .rope import RopeScaling, plain_frequencies
 
 
@@ -113,8 +113,9 @@ class RunState:
 def cache_layers(config: Config, weight_format: str) -> list[CacheLayer]:
     # Halves are as precise as any narrower weights deserve, and attention reads them twice as fast.
     dtype = "f32" if weight_format == F32.name else "f16"
+    coarse = weight_format not in (F32.name, F16.name)
     return [
-        CacheLayer(index, config.n_kv_heads, config.head_size, dtype, config.sliding_window)
+        CacheLayer(index, config.n_kv_heads, config.head_size, dtype, config.sliding_window, coarse)
         for index in range(config.n_layers)
     ]
 
@@ -136,12 +137,13 @@ def forward(g: Graph, config: Config, weights: TransformerWeights, state: RunSta
         h = g.attention(q, k, v, cache, state.batch)  # (tokens, n_heads * head_size)
         x = g.add(x, g.matmul(h, layer.wo))
 
+        if layer is weights.layers[-1]:  # no token looks at another from here on, so most of a prompt is done
+            x = g.keep_wanted(x, state.batch)  # (wanted, dim)
+
         # Feed-forward: each token on its own.
         h = g.rmsnorm(x, layer.ffn_norm, config.norm_epsilon)
         h = g.swiglu(g.matmul(h, layer.w1), g.matmul(h, layer.w3))  # (tokens, hidden_dim)
         x = g.add(x, g.matmul(h, layer.w2))
 
-    # The classifier is the largest matrix, and of a prompt only the last token needs it.
-    x = g.keep_wanted(x, state.batch)  # (wanted, dim)
     x = g.rmsnorm(x, weights.final_norm, config.norm_epsilon)
     return g.matmul(x, weights.classifier)  # (wanted, vocab_size)

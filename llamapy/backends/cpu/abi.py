@@ -4,6 +4,7 @@ A kernel's arguments travel as 64-bit words: an address, an integer or a float e
 below flattened. The annotations tell the compiler how to read them back.
 """
 
+import math
 import struct
 from collections.abc import Iterable
 from typing import Annotated, Any, NamedTuple
@@ -23,6 +24,7 @@ ACTIVATION_SCALE, ACTIVATION_TERMS = 8, 9  # see `activation_words`
 SPAN = 16  # most tokens of one sequence that attend in one job
 SEGMENT = 256  # slots under one partial softmax
 MOST_QUERIES = 8  # in a register tile of attention, on any CPU
+LARGEST_CACHED = {"f32": math.inf, "f16": 65504.0, "bf16": 65280.0}  # a bf16 must fit a session's f16
 DIGITS = 256  # of the sampler's sort
 NO_TOKEN = -1  # what it gives where the largest logit is NaN or infinite
 COUNTER_STRIDE = 16  # words between counters, so that no two share a cache line

@@ -12,9 +12,10 @@ import numpy as np
 from ...graph import Node, Tensor
 from ...kv_cache import Batch
 from ...planner import plan_buffers
-from ...quant import BLOCK, Matrix, aligned_zeros, padded
+from ...quant import BF16, BLOCK, Format, Matrix, aligned_zeros, padded
 from .abi import Rows, Tiles, activation_words
 from .step import StepMemory
+from .target import current_target
 
 ROWS_PER_JOB = 8  # for the operations that treat each token on its own
 ACTIVATION_BYTES_PER_JOB = 256 << 10  # a matmul job's tokens should stay in the L2 cache
@@ -43,18 +44,16 @@ def constant(count: int) -> np.ndarray:
 def adapt(nodes: list[Node]) -> list[Node]:
     """The same computation in the steps that the kernels take."""
     readers = Counter(x for node in nodes for x in node.inputs if isinstance(x, Tensor))
-    quantized: dict[tuple[Tensor, int, int], Tensor] = {}
+    rounded: dict[tuple[Any, ...], Tensor] = {}
     adapted: list[Node] = []
     for node in nodes:
         match node.operation, node.inputs:
             case "matmul", (x, weight, bias):
-                if weight.format.quantized:  # once, for all the matmuls that read x
-                    key = x, weight.format.zero_point, weight.format.run
-                    if key not in quantized:
-                        words = padded(x.width) // BLOCK * activation_words(weight.format.run)
-                        quantized[key] = Tensor(words, x.wanted_only)
-                        adapted.append(Node("quantize_activations", quantized[key], key))
-                    x = quantized[key]
+                if rounding := _rounding(x, weight.format):  # once, for all the matmuls that read x
+                    if rounding.inputs not in rounded:
+                        rounded[rounding.inputs] = rounding.output
+                        adapted.append(rounding)
+                    x = rounded[rounding.inputs]
                 # With a stride of 0, every token adds the same row.
                 addend = None if bias is None else Rows(_padded_floats(bias), len(bias), 0)
                 node = Node("matmul", node.output, (x, weight, addend))
@@ -69,6 +68,16 @@ def adapt(nodes: list[Node]) -> list[Node]:
                 node = Node("combine", node.output, (partials, cache, batch))
         adapted.append(node)
     return adapted
+
+
+def _rounding(x: Tensor, format: Format) -> Node | None:
+    """What makes activations fit to be multiplied by weights of that format, unless they are."""
+    if format.quantized:
+        words = padded(x.width) // BLOCK * activation_words(format.run)
+        return Node("quantize_activations", Tensor(words, x.wanted_only), (x, format.zero_point, format.run))
+    if format is BF16 and current_target().multiplies_bf16:
+        return Node("narrow_activations", Tensor(padded(x.width) // 2, x.wanted_only), (x,))
+    return None
 
 
 def _is_plain_matmul(node: Node, output: Tensor) -> bool:
@@ -116,7 +125,7 @@ class Program:
                 )
             case "attend", (query, _, _, cache, _):
                 q, k, v, _, batch = inputs
-                library, heads = f"attention-{cache.dtype}", step.pages.heads(cache, query.width)
+                library, heads = f"attention-{step.pages.precision}", step.pages.heads(cache, query.width)
                 yield Call(
                     library, "remember", (k, v, heads, batch), step.span_count, 1, constant(cache.kv_heads)
                 )
@@ -125,7 +134,11 @@ class Program:
                 )
             case "combine", (_, cache, _):
                 arguments = out, inputs[0], step.pages.heads(cache, node.output.width), inputs[2]
-                yield Call(f"attention-{cache.dtype}", operation, arguments, rows, ROWS_PER_JOB, constant(1))
+                yield Call(
+                    f"attention-{step.pages.precision}", operation, arguments, rows, ROWS_PER_JOB, constant(1)
+                )
+            case "narrow_activations", _:
+                yield Call("bf16", operation, arguments, rows, ROWS_PER_JOB, constant(1))
             case _:
                 yield Call("common", operation, arguments, rows, ROWS_PER_JOB, constant(1))
 

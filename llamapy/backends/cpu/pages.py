@@ -3,12 +3,14 @@
 import mmap
 from array import array
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from ...kv_cache import NO_PAGE, PAGE, CacheLayer, KVCache, pages_for
 from ...quant import padded
-from .abi import Heads
+from .abi import LARGEST_CACHED, Heads
+from .target import current_target
 
 _DTYPES: dict[str, np.dtype] = {"f16": np.dtype("<f2"), "f32": np.dtype("<f4")}
 
@@ -40,11 +42,13 @@ class PageMemory:
         self._together = _pages_per_group(cache.limit)
         self._pages: list[np.ndarray] = []  # each (layer, KV head, keys and values)
         self._addresses = {NO_PAGE: 0}
-        self.dtype = _DTYPES[self._layer.dtype]
+        self.dtype = _DTYPES[self._layer.dtype]  # of `read` and `write`
+        in_bf16 = self._layer.coarse and current_target().multiplies_bf16
+        self.precision, self._pair = ("bf16", 2) if in_bf16 else (self._layer.dtype, 1)
         self.slot_shape = len(cache.layers), 2, self._layer.kv_heads, self._layer.head_size  # keys come first
 
     def heads(self, layer: CacheLayer, query_width: int) -> Heads:
-        size, stride = layer.head_size, self._together * _head_elements(layer)
+        size, stride = layer.head_size, self._together * _head_elements(layer) // self._pair
         group, offset = query_width // size // layer.kv_heads, layer.index * layer.kv_heads * stride
         window = layer.window or 2**31
         return Heads(layer.kv_heads, group, size, padded(size), size**-0.5, window, offset, stride)
@@ -73,24 +77,30 @@ class PageMemory:
     def read(self, pages: list[int], start: int, stop: int) -> np.ndarray:
         """(slots, *slot_shape)"""
         slots = np.empty((stop - start, *self.slot_shape), self.dtype)
-        for stored, given in self._beside(pages, start, slots):
-            given[...] = stored
+        for stored, places, given in self._beside(pages, start, slots):
+            given[...] = stored[places]
         return slots
 
     def write(self, pages: list[int], start: int, slots: np.ndarray) -> None:
-        for stored, given in self._beside(pages, start, slots):
-            stored[...] = given
+        largest = LARGEST_CACHED[self.precision]
+        for stored, places, given in self._beside(pages, start, slots):
+            stored[places] = given.astype(np.float32).clip(-largest, largest)
 
     def _beside(
         self, pages: list[int], start: int, slots: np.ndarray
-    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Views of the same keys, or values, in a page and in `slots`: (slot, layer, KV head, head_size)."""
+    ) -> Iterator[tuple[np.ndarray, Any, np.ndarray]]:
+        """A view of a page's keys, or values; an index into it; and a view of the same numbers in `slots`."""
         self.update()
-        layers, _, kv_heads, size = self.slot_shape
+        (layers, _, kv_heads, size), pair, dtype = self.slot_shape, self._pair, self.dtype
+        if self.precision == "bf16":
+            from ml_dtypes import bfloat16  # slow to import
+
+            dtype = np.dtype(bfloat16)
         for index in range(start // PAGE, pages_for(start + len(slots))):
-            page, first = self._pages[pages[index]], index * PAGE
-            keys = page[..., : size * PAGE].reshape(layers, kv_heads, size, PAGE).transpose(3, 0, 1, 2)
-            values = page[..., size * PAGE :].reshape(layers, kv_heads, PAGE, -1).transpose(2, 0, 1, 3)
-            given, place = slots[max(first - start, 0) : first + PAGE - start], max(start - first, 0)
-            yield keys[place : place + len(given)], given[:, :, 0]
-            yield values[place : place + len(given), ..., :size], given[:, :, 1]
+            page, first = self._pages[pages[index]].view(dtype), index * PAGE
+            given = slots[max(first - start, 0) : first + PAGE - start]
+            places = max(start - first, 0) + np.arange(len(given))
+            keys = page[..., : size * PAGE].reshape(layers, kv_heads, -1, PAGE, pair).transpose(3, 0, 1, 2, 4)
+            yield keys, places, given[:, :, 0].reshape(len(given), layers, kv_heads, -1, pair)
+            values = page[..., size * PAGE :].reshape(layers, kv_heads, PAGE // pair, -1, pair)
+            yield values.transpose(2, 4, 0, 1, 3)[..., :size], divmod(places, pair), given[:, :, 1]

@@ -1,6 +1,7 @@
 """The CPU that kernels are compiled for: this one, unless numba's usual variables name another."""
 
 import os
+from functools import cache
 from typing import NamedTuple
 
 import llvmlite.binding as llvm
@@ -22,6 +23,15 @@ class Target(NamedTuple):
             return "avx-vnni" if self.has("avxvnni") else "avx2"
         return "neon" if self.has("dotprod") else "portable"
 
+    @property
+    def is_amd(self) -> bool:
+        return self.has("sse4a")
+
+    @property
+    def multiplies_bf16(self) -> bool:
+        """Twice as fast as floats. Intel's cores have the instruction too, but may not gain by it."""
+        return self.instruction_set == "avx512-vnni" and self.has("avx512bf16") and self.is_amd
+
     def machine(self) -> llvm.TargetMachine:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
@@ -37,6 +47,7 @@ def current_target() -> Target:
     return Target(cpu, os.environ.get("NUMBA_CPU_FEATURES", default_features))
 
 
+@cache
 def _host_features() -> str:
     features = llvm.get_host_cpu_features()
     simd = np.show_config("dicts").get("SIMD Extensions", {})

@@ -1,7 +1,8 @@
 """Attention over the paged KV cache, in three instructions: `remember`, `attend` and `combine`.
 
 A page holds, for each KV head, keys as (head_size, PAGE) and values as (PAGE, head_size). Both products
-then have the matmul's form: a few queries, as a column, times a row from the page.
+then have the matmul's form: a few queries, as a column, times a row from the page. In bf16, each two
+of those rows are interleaved, as the CPU multiplies pairs.
 
 The context is cut into segments at fixed slots. Each gets a softmax of its own, and these partial
 results are folded together in order. Whether one thread takes all of a token's segments or many threads
@@ -16,21 +17,24 @@ from numba import float32
 
 from ....kv_cache import PAGE
 from ....quant import BLOCK
-from ..abi import MOST_QUERIES, SEGMENT, Floats, Heads, Ints, Job, Rows, Span, Step, Words
+from ..abi import LARGEST_CACHED, MOST_QUERIES, SEGMENT, Floats, Heads, Ints, Job, Rows, Span, Step, Words
 from .language import as_floats, as_halves, as_words, inline, prefetch, prefetch_to_l2, read, round_up, row
 from .simd import (
     FLOAT_TILE_ROWS,
-    LARGEST_HALF,
     TILE_LANES,
     Vector,
+    dot_bf16,
     exp,
     fma,
     load,
     max_lanes,
     maximum,
     minimum,
+    narrow,
+    rough_exp,
     store,
     sum_lanes,
+    where_less,
     zeros,
 )
 
@@ -56,8 +60,11 @@ class Segment(NamedTuple):
     length: int  # slots, up to the end of the sequence
 
 
-def attention_kernels(cache_dtype: str) -> list[Callable[..., Any]]:
-    as_cached, limit = (as_halves, LARGEST_HALF) if cache_dtype == "f16" else (as_floats, math.inf)
+def attention_kernels(precision: str) -> list[Callable[..., Any]]:
+    as_cached, per_line = (as_halves, 32) if precision == "f16" else (as_floats, 16)
+    paired = precision == "bf16"  # then an element is two numbers, and a product takes half as many steps
+    multiply_add, weight_of = (dot_bf16, rough_exp) if paired else (fma, exp)
+    limit = LARGEST_CACHED[precision]
 
     @inline
     def keys_of(segment: Segment, slot: int) -> Any:
@@ -66,15 +73,31 @@ def attention_kernels(cache_dtype: str) -> list[Callable[..., Any]]:
 
     def remember(job: Job, k: Rows, v: Rows, heads: Heads, step: Step) -> None:
         """Write one span's keys and values, for the KV head `job.part`, into their pages."""
-        span = read(Span, step.spans, job.first)
+        span, size = read(Span, step.spans, job.first), heads.padded_size
+        key, value = job.scratch, job.scratch + size
         for token in range(span.first, span.last):
             slot = step.slots[token]
             keys, place = keys_of(segment_at(step, job.first, heads, job.part, 0), slot), slot % PAGE
-            values = keys + heads.size * PAGE + place * heads.padded_size
-            key, value = row(k, token) + job.part * heads.size, row(v, token) + job.part * heads.size
+            values = keys + (heads.size >> paired) * PAGE + (place >> paired) * size
             for i in range(heads.size):
-                store(keys + i * PAGE + place, minimum(maximum(load(key + i, 1), -limit), limit))
-                store(values + i, minimum(maximum(load(value + i, 1), -limit), limit))
+                key[i], value[i] = (
+                    row(k, token)[job.part * heads.size + i],
+                    row(v, token)[job.part * heads.size + i],
+                )
+            for i in range(0, 2 * size, BLOCK):
+                both = minimum(maximum(load(key + i, BLOCK), -limit), limit)
+                if paired:  # sessions hold f16, which has no room for a smaller number's bits
+                    both = where_less(maximum(both, 0.0 - both), 2.0**-17, 0.0, both)
+                store(key + i, both)
+            if paired:
+                narrow(key, key, 2 * size)
+                for i in range(heads.size):
+                    as_halves(values)[2 * i + place % 2] = as_halves(key)[size + i]
+            else:
+                for i in range(0, size, BLOCK):
+                    store(values + i, load(value + i, BLOCK))
+            for i in range(heads.size >> paired):
+                store(keys + i * PAGE + place, load(key + i, 1))
 
     def attend(job: Job, partials: Rows, q: Rows, heads: Heads, step: Step) -> None:
         """One span against one KV head, which is read once for all the query heads that share it."""
@@ -85,6 +108,8 @@ def attention_kernels(cache_dtype: str) -> list[Callable[..., Any]]:
             token, head = token_and_head(span, heads, kv_head, query)
             for i in range(heads.size):
                 scratch.queries[query * size + i] = row(q, token)[head * heads.size + i] * heads.scale
+            if paired:
+                narrow(scratch.queries + query * size, scratch.queries + query * size, size)
             clear(partial_result(partials, heads, token * pieces + piece, head), size)
         end = step.slots[span.last - 1] + 1
         if pieces > 1:
@@ -121,7 +146,7 @@ def attention_kernels(cache_dtype: str) -> list[Callable[..., Any]]:
             if scratch.visible[i]:  # the pages behind a sliding window may be gone
                 begin, length = min(begin, scratch.oldest[i] // PAGE * PAGE), max(length, scratch.visible[i])
 
-        q, to_values = scratch.queries + first * size, heads.size * PAGE
+        q, to_values = scratch.queries + first * size, (heads.size >> paired) * PAGE
         for start in range(begin, length, PAGE):  # scores = q @ keys
             keys, later = keys_of(segment, start), keys_of(following, start - begin)
             if start + PAGE < length:
@@ -148,9 +173,50 @@ def attention_kernels(cache_dtype: str) -> list[Callable[..., Any]]:
                 values = keys_of(segment, start) + to_values + lane
                 soon = keys_of(segment, start + PAGE) + to_values + lane
                 later = keys_of(following, start - begin) + to_values + lane
-                weights, depth = scratch.scores + start, min(PAGE, length - start)
+                weights, depth = scratch.scores + (start >> paired), min(PAGE, length - start)
                 total = accumulate(total, queries, weights, SEGMENT, values, size, depth, soon, later)
             store(scratch.results + lane, total, size + BLOCK)
+
+    @inline
+    def accumulate(
+        total: Vector,
+        rows: int,
+        a: Floats,
+        a_stride: int,
+        b: Any,
+        b_stride: int,
+        depth: int,
+        soon: Any,
+        later: Any,
+    ) -> Vector:
+        """total + a @ b, for a (rows, depth) and b (depth, TILE_LANES).
+
+        Meanwhile it fetches the next b, and from far enough ahead for memory to answer, the next segment's.
+        """
+        for i in range((depth + paired) >> paired):
+            for line in range(0, TILE_LANES, per_line):
+                prefetch(soon + i * b_stride + line)
+                prefetch_to_l2(later + i * b_stride + line)
+            total = multiply_add(load(a + i, 1, rows, a_stride), load(b + i * b_stride, TILE_LANES), total)
+        return total
+
+    @inline
+    def weigh(scores: Floats, visible: int, length: int, summary: Floats) -> None:
+        """The first `visible` scores become e^(score - top), the rest 0. Notes the top and the total."""
+        for i in range(visible, length):
+            scores[i] = -math.inf
+        largest, total = zeros(1, PAGE) + NO_SCORE, zeros(1, PAGE)
+        for i in range(0, length, PAGE):
+            largest = maximum(largest, load(scores + i, PAGE))
+        top = max_lanes(largest)
+        for i in range(0, length, PAGE):
+            weights = weight_of(load(scores + i, PAGE) - top)
+            store(scores + i, weights)
+            if paired:
+                narrow(scores + i // 2, scores + i, PAGE)
+            total = total + weights
+        store(summary, top)
+        store(summary + 1, sum_lanes(total))
 
     return [remember, attend, combine]
 
@@ -184,46 +250,6 @@ def segment_after(step: Step, span_index: int, heads: Heads, kv_head: int, start
     if kv_head + 1 < heads.kv_heads:
         return segment_at(step, span_index, heads, kv_head + 1, 0)
     return segment_at(step, span_index + 1, heads, 0, 0)
-
-
-@inline
-def accumulate(
-    total: Vector,
-    rows: int,
-    a: Floats,
-    a_stride: int,
-    b: Any,
-    b_stride: int,
-    depth: int,
-    soon: Any,
-    later: Any,
-) -> Vector:
-    """total + a @ b, for a (rows, depth) and b (depth, TILE_LANES).
-
-    Meanwhile it fetches the next b, and from far enough ahead for memory to answer, the next segment's.
-    """
-    for i in range(depth):
-        prefetch(soon + i * b_stride)
-        prefetch_to_l2(later + i * b_stride)
-        total = fma(load(a + i, 1, rows, a_stride), load(b + i * b_stride, TILE_LANES), total)
-    return total
-
-
-@inline
-def weigh(scores: Floats, visible: int, length: int, summary: Floats) -> None:
-    """Turn the first `visible` scores into e^(score - top), the rest into 0; note the top and the total."""
-    for i in range(visible, length):
-        scores[i] = -math.inf
-    largest, total = zeros(1, PAGE) + NO_SCORE, zeros(1, PAGE)
-    for i in range(0, length, PAGE):
-        largest = maximum(largest, load(scores + i, PAGE))
-    top = max_lanes(largest)
-    for i in range(0, length, PAGE):
-        weights = exp(load(scores + i, PAGE) - top)
-        store(scores + i, weights)
-        total = total + weights
-    store(summary, top)
-    store(summary + 1, sum_lanes(total))
 
 
 @inline

@@ -13,8 +13,8 @@ def entry_points(library: str) -> list[Callable[..., Any]]:
     match library.split("-"):
         case ["matmul", weight_format]:
             return matmul_kernels(FORMATS[weight_format])
-        case ["attention", cache_dtype]:
-            return attention_kernels(cache_dtype)
+        case ["attention", precision]:
+            return attention_kernels(precision)
         case ["common"]:
             return [
                 operators.rmsnorm,
@@ -27,6 +27,8 @@ def entry_points(library: str) -> list[Callable[..., Any]]:
                 quantize.quantize_activations,
                 sampling.sample,
             ]
+        case ["bf16"]:
+            return [quantize.narrow_activations]
         case ["threads"]:
             return [threads.lead, threads.follow]
         case ["quantize"]:

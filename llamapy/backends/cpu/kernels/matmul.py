@@ -11,7 +11,7 @@ columns under one scale, which are a whole part in every format but q6_k.
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ....quant import BLOCK, Q8_0, Format
+from ....quant import BF16, BLOCK, Q8_0, Format
 from ..abi import ACTIVATION_SCALE, ACTIVATION_TERMS, Bytes, Floats, Job, Rows, Step, Tiles, activation_words
 from .language import as_bytes, as_words, inline, prefetch, prefetch_to_l2, prefetch_to_write, row
 from .simd import (
@@ -19,21 +19,24 @@ from .simd import (
     DOT_TAKES_FULL_BYTES,
     FLOAT_TILE_ROWS,
     INTEGER_TILE_ROWS,
+    MULTIPLIES_BF16,
     TILE_LANES,
     Vector,
     add_pairs,
+    dot_bf16,
     dot_pairs,
     dot_signed,
     dot_unsigned,
     fetch_ahead,
     float_bits,
     fma,
+    from_bits,
     load,
     store,
     to_float,
     zeros,
 )
-from .unpack import FLOATS, plain_form, unpacker
+from .unpack import FLOATS, plain_form, unpacker, words
 
 WORTH_UNPACKING = 4  # passes over a tile
 
@@ -48,9 +51,15 @@ class Task(NamedTuple):
     depth: int  # of the product, in steps of 32 columns
 
 
+def takes_narrowed(format: Format) -> bool:
+    """Whether the activations come as bf16, like the weights."""
+    return format is BF16 and MULTIPLIES_BF16
+
+
 def float_block(format: Format) -> tuple[Callable[..., Vector], Callable[..., None]]:
     """How to multiply by a block of floats, and how to read one of its rows."""
     unpack, step_bytes = FLOATS[format.name], format.block.itemsize // (BLOCK // 2)
+    narrowed = takes_narrowed(format)
 
     @inline
     def multiply(
@@ -65,9 +74,13 @@ def float_block(format: Format) -> tuple[Callable[..., Vector], Callable[..., No
     ) -> Vector:
         for i in range(BLOCK // 2):
             fetch_ahead(block + i * step_bytes, step_bytes, tokens == 1)
-            even, odd = unpack(block, i, first_row, lanes)  # (1, lanes)
-            total = fma(even, load(x + 2 * i, 1, tokens, stride), total)  # times (tokens, 1)
-            total = fma(odd, load(x + 2 * i + 1, 1, tokens, stride), total)
+            if narrowed:
+                pairs = from_bits(words(block, i, first_row, lanes))
+                total = dot_bf16(pairs, load(x + i, 1, tokens, stride), total)
+            else:
+                even, odd = unpack(block, i, first_row, lanes)  # (1, lanes)
+                total = fma(even, load(x + 2 * i, 1, tokens, stride), total)  # times (tokens, 1)
+                total = fma(odd, load(x + 2 * i + 1, 1, tokens, stride), total)
         return total
 
     @inline
@@ -160,7 +173,7 @@ def block_of(format: Format) -> Callable[..., Bytes]:
 
 def tile_product(format: Format) -> Callable[..., None]:
     multiply, _ = quantized_block(format) if format.quantized else float_block(format)
-    x_block = activation_words(format.run) if format.quantized else BLOCK
+    x_block = activation_words(format.run) if format.quantized else BLOCK >> takes_narrowed(format)
     block_at, parts = block_of(format), format.columns // BLOCK
 
     @inline

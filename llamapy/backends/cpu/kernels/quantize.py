@@ -16,6 +16,7 @@ from .simd import (
     max_lanes,
     maximum,
     minimum,
+    narrow,
     scalar,
     store,
     sum_lanes,
@@ -52,6 +53,11 @@ def quantize_activations(job: Job, out: Rows, x: Rows, zero_point: int, run: int
                 second_half = fma(load(source + 16, 16), 127.0 / largest, ROUNDER) - ROUNDER
                 terms[1] = int32(scalar(sum_lanes(second_half))) * -zero_point
                 terms[0] -= terms[1]
+
+
+def narrow_activations(job: Job, out: Rows, x: Rows) -> None:
+    for token in range(job.first, job.last):
+        narrow(row(out, token), row(x, token), x.stride)
 
 
 # These write GGUF's blocks, and round as it does. They tell whether the format could hold the weights.

@@ -16,7 +16,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import models, register_model
 
-from ..abi import Bytes
+from ..abi import Bytes, Floats
 from ..target import current_target
 from .language import (
     I8,
@@ -37,7 +37,7 @@ Vector = Any  # in annotations
 _TARGET = current_target()
 _SET = _TARGET.instruction_set
 _ARM = llvm.get_process_triple().startswith(("aarch64", "arm64"))
-_AMD = _TARGET.has("sse4a")  # the only make on which `prefetch_once` is known to help
+_AMD = _TARGET.is_amd  # the only make on which `prefetch_once` is known to help
 _HAS_FMA = _ARM or _TARGET.has("fma")
 _HAS_HALVES = _ARM or _TARGET.has("f16c")
 
@@ -51,6 +51,7 @@ _WIDTH, TILE_LANES, FLOAT_TILE_ROWS, INTEGER_TILE_ROWS = {
 }[_SET]
 DOT_TAKES_FULL_BYTES = _SET.endswith("vnni")  # see `dot_unsigned`
 DOT_ADDS_PAIRS_FIRST = _SET in ("avx2", "portable")  # see `dot_pairs`
+MULTIPLIES_BF16 = _TARGET.multiplies_bf16  # see `dot_bf16`
 LARGEST_HALF = 65504.0
 FETCH_DISTANCE = 6144  # bytes; see `fetch_ahead`
 
@@ -351,6 +352,29 @@ def _signed_halves(b: ir.IRBuilder, value: ir.Value) -> tuple[ir.Value, ir.Value
     return b.ashr(b.shl(value, bits), bits), b.ashr(value, bits)
 
 
+# Only where `MULTIPLIES_BF16`. A float's place then holds two bf16 numbers, each the top half of a float.
+
+
+@_elementwise
+def dot_bf16(b: ir.IRBuilder, x: ir.Value, y: ir.Value, total: ir.Value) -> ir.Value:
+    """In each lane, total + the dot product of two pairs."""
+    pairs = b.bitcast(x, _INTS), b.bitcast(y, _INTS)
+    return call_llvm(b, "llvm.x86.avx512bf16.dpbf16ps.512", _FLOATS, total, *pairs)
+
+
+@_elementwise
+def join_bf16(b: ir.IRBuilder, first: ir.Value, second: ir.Value) -> ir.Value:
+    """Two registers rounded to bf16, end to end."""
+    return b.bitcast(call_llvm(b, "llvm.x86.avx512bf16.cvtne2ps2bf16.512", _SHORTS, second, first), _FLOATS)
+
+
+@inline
+def narrow(out: Floats, values: Floats, count: int) -> None:
+    """Round floats to bf16, in half the room. This works in place."""
+    for i in range(0, count, 32):
+        store(out + i // 2, join_bf16(load(values + i, 16), load(values + i + 16, 16)))
+
+
 def _reduction(combine: Callable[..., ir.Value]) -> Callable[..., Any]:
     """Combine each row's lanes: (rows, lanes) gives (rows, 1)."""
 
@@ -406,3 +430,13 @@ def exp(x: Vector) -> Vector:
     series = fma(fma(fma(r, 1 / 5040, 1 / 720), r, 1 / 120), r, 1 / 24)
     series = fma(fma(fma(fma(series, r, 1 / 6), r, 1 / 2), r, 1.0), r, 1.0)
     return where_less(x, -87.0, 0.0, series * from_bits((float_bits(rounded) + 127) << 23))
+
+
+@inline
+def rough_exp(x: Vector) -> Vector:
+    """For x up to 0, to four digits and in half the time: 2^n * 2^r. Exactly 0 below -88.1."""
+    power = maximum(x * 1.4426950408889634, -127.0)
+    rounded = power + ROUNDER
+    r = power - (rounded - ROUNDER)
+    series = fma(fma(fma(r, 0.05500893, 0.24221096), r, 0.69328293), r, 1.0)
+    return from_bits(float_bits(series) + (float_bits(rounded) << 23))
