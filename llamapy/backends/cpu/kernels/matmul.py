@@ -11,7 +11,7 @@ columns under one scale, which are a whole part in every format but q6_k.
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ....quant import BF16, BLOCK, Q8_0, Format
+from ....quant import BF16, BLOCK, Q4_0, Q8_0, Format
 from ..abi import ACTIVATION_SCALE, ACTIVATION_TERMS, Bytes, Floats, Job, Rows, Step, Tiles, activation_words
 from .language import as_bytes, as_words, inline, prefetch, prefetch_to_l2, prefetch_to_write, row
 from .simd import (
@@ -20,6 +20,7 @@ from .simd import (
     FLOAT_TILE_ROWS,
     INTEGER_TILE_ROWS,
     MULTIPLIES_BF16,
+    TALL_TILE_ROWS,
     TILE_LANES,
     Vector,
     add_pairs,
@@ -38,7 +39,7 @@ from .simd import (
 )
 from .unpack import FLOATS, plain_form, unpacker, words
 
-WORTH_UNPACKING = 4  # passes over a tile
+LONG_JOB = 24  # tokens. From here on, arithmetic is the limit and memory is not
 
 
 class Task(NamedTuple):
@@ -56,7 +57,7 @@ def takes_narrowed(format: Format) -> bool:
     return format is BF16 and MULTIPLIES_BF16
 
 
-def float_block(format: Format) -> tuple[Callable[..., Vector], Callable[..., None]]:
+def float_block(format: Format, streams: bool) -> tuple[Callable[..., Vector], Callable[..., None]]:
     """How to multiply by a block of floats, and how to read one of its rows."""
     unpack, step_bytes = FLOATS[format.name], format.block.itemsize // (BLOCK // 2)
     narrowed = takes_narrowed(format)
@@ -73,7 +74,7 @@ def float_block(format: Format) -> tuple[Callable[..., Vector], Callable[..., No
         stride: int,
     ) -> Vector:
         for i in range(BLOCK // 2):
-            fetch_ahead(block + i * step_bytes, step_bytes, tokens == 1)
+            fetch_ahead(block + i * step_bytes, step_bytes * streams, tokens == 1)
             if narrowed:
                 pairs = from_bits(words(block, i, first_row, lanes))
                 total = dot_bf16(pairs, load(x + i, 1, tokens, stride), total)
@@ -93,7 +94,7 @@ def float_block(format: Format) -> tuple[Callable[..., Vector], Callable[..., No
     return multiply, decode
 
 
-def quantized_block(format: Format) -> tuple[Callable[..., Vector], Callable[..., None]]:
+def quantized_block(format: Format, streams: bool) -> tuple[Callable[..., Vector], Callable[..., None]]:
     """The same for codes. The activations are int8 too, so a run's dot product is exact in integers:
 
     sum(weight * x) = scale * x scale * (sum(code * x code) - zero_point * sum(x code)) + minimum * sum(x)
@@ -109,7 +110,7 @@ def quantized_block(format: Format) -> tuple[Callable[..., Vector], Callable[...
     burst = min(128 >> format.bits, words_per_run) if DOT_ADDS_PAIRS_FIRST else 0
     zero_term_mask = -1 if zero_point and not signed else 0
     # The fetching keeps pace with the columns. A wide block is read out of order, so it must arrive whole.
-    part_bytes = format.block.itemsize * BLOCK // format.columns
+    part_bytes = format.block.itemsize * BLOCK // format.columns if streams else 0
     step_bytes, lead = part_bytes // 8 // 64 * 64, format.block.itemsize - part_bytes
 
     @inline
@@ -171,16 +172,17 @@ def block_of(format: Format) -> Callable[..., Bytes]:
     return block_at
 
 
-def tile_product(format: Format) -> Callable[..., None]:
-    multiply, _ = quantized_block(format) if format.quantized else float_block(format)
+def tile_product(format: Format, streams: bool) -> Callable[..., int]:
+    """One that `streams` expects its tile in memory, and fetches ahead. The other expects it in a cache."""
+    multiply, _ = (quantized_block if format.quantized else float_block)(format, streams)
     x_block = activation_words(format.run) if format.quantized else BLOCK >> takes_narrowed(format)
     block_at, parts = block_of(format), format.columns // BLOCK
 
     @inline
     def product(
         task: Task, tile: Bytes, token: int, tokens: int, lanes: int, upcoming: Bytes, pace: int
-    ) -> None:
-        """One tile by `tokens` tokens. That and `lanes` are constants, so the sums fit the registers.
+    ) -> int:
+        """One tile by `tokens` tokens, which it returns. That and `lanes` are constants, to fit registers.
 
         With each 32 columns, it fetches `pace` more cache lines from `upcoming` on.
         """
@@ -201,6 +203,7 @@ def tile_product(format: Format) -> Callable[..., None]:
             if addend.width:
                 total = total + load(row(addend, token) + column, lanes, tokens, addend.stride)
             store(row(out, token) + column, total, out.stride)
+        return tokens
 
     return product
 
@@ -228,38 +231,41 @@ def tile_unpacker(format: Format) -> Callable[..., None]:
 
 
 def matmul_kernels(format: Format) -> list[Callable[..., Any]]:
-    _, decode = quantized_block(format) if format.quantized else float_block(format)
-    many = INTEGER_TILE_ROWS if format.quantized else FLOAT_TILE_ROWS
+    _, decode = (quantized_block if format.quantized else float_block)(format, False)
+    several, many = (INTEGER_TILE_ROWS, TALL_TILE_ROWS) if format.quantized else (FLOAT_TILE_ROWS,) * 2
     block_at, block_bytes, parts = block_of(format), format.block.itemsize, format.columns // BLOCK
-    unpacks = format.quantized and format.name not in ("q8_0", "q4_0")
-    product = tile_product(format)
-    packed = format if unpacks else Q8_0
-    unpack, plain_product = tile_unpacker(packed), tile_product(plain_form(packed))
+    unpacks = format.quantized and format not in (Q8_0, Q4_0)
+    unpack = tile_unpacker(format if unpacks else Q8_0)
+    streaming, cached = (
+        tile_product(format, True),
+        tile_product(plain_form(format) if unpacks else format, False),
+    )
 
     def matmul(job: Job, out: Rows, x: Rows, weight: Tiles, addend: Rows) -> None:
         """out = x @ weight.T + addend, for the tile `job.part`. The addend may be empty, or one row."""
         task = Task(out, x, addend, job.part * BLOCK, weight.blocks * parts)
-        tile_bytes, token, passes = weight.blocks * block_bytes, job.first, (job.last - job.first) // many
-        tile, unpacked = weight.data + job.part * tile_bytes, unpacks and passes >= WORTH_UNPACKING
-        if unpacked:
+        tile_bytes, token = weight.blocks * block_bytes, job.first
+        tile = ready = weight.data + job.part * tile_bytes
+        long = (unpacks or many > several) and job.last - job.first >= LONG_JOB
+        if long and unpacks:
+            ready = as_bytes(job.scratch)
             unpack(job.scratch, tile, task.depth)
+
         # Only the first pass over a tile would wait for memory. So the passes share out fetching the next.
+        passes = (job.last - job.first) // (many if long else several)
         upcoming, steps = tile + tile_bytes, task.depth * (BLOCK // TILE_LANES)
         lines = tile_bytes // 64 if passes > 1 else 0
         pace = -(-lines // max(steps * passes, 1))
-        for _ in range(passes):
-            if unpacked:
-                plain_product(
-                    task, as_bytes(job.scratch), token, many, TILE_LANES, upcoming, pace * (lines > 0)
-                )
+        while token + several <= job.last:
+            if long and token + many <= job.last:
+                token += cached(task, ready, token, many, TILE_LANES, upcoming, pace * (lines > 0))
             else:
-                product(task, tile, token, many, TILE_LANES, upcoming, pace * (lines > 0))
-            token, upcoming, lines = token + many, upcoming + 64 * steps * pace, lines - steps * pace
+                token += streaming(task, tile, token, several, TILE_LANES, upcoming, pace * (lines > 0))
+            upcoming, lines = upcoming + 64 * steps * pace, lines - steps * pace
         while token + 2 <= job.last:
-            product(task, tile, token, 2, TILE_LANES, upcoming, 0)
-            token += 2
+            token += streaming(task, tile, token, 2, TILE_LANES, upcoming, 0)
         if token < job.last:
-            product(task, tile, token, 1, BLOCK, upcoming, 0)
+            streaming(task, tile, token, 1, BLOCK, upcoming, 0)
 
     def embed(job: Job, out: Rows, table: Tiles, step: Step) -> None:
         for token in range(job.first, job.last):

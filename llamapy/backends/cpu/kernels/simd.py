@@ -42,12 +42,13 @@ _HAS_FMA = _ARM or _TARGET.has("fma")
 _HAS_HALVES = _ARM or _TARGET.has("f16c")
 
 # Lanes in a register, and the shapes of the running sums that fill the registers without spilling.
-_WIDTH, TILE_LANES, FLOAT_TILE_ROWS, INTEGER_TILE_ROWS = {
-    "avx512-vnni": (16, 32, 8, 4),
-    "avx-vnni": (8, 16, 6, 4),
-    "avx2": (8, 16, 6, 4),
-    "neon": (4, 16, 4, 3),
-    "portable": (4, 16, 2, 2),
+# The tall one is for integers too, where a long prompt makes up for its coarser steps.
+_WIDTH, TILE_LANES, FLOAT_TILE_ROWS, INTEGER_TILE_ROWS, TALL_TILE_ROWS = {
+    "avx512-vnni": (16, 32, 8, 4, 6),
+    "avx-vnni": (8, 16, 6, 4, 6),
+    "avx2": (8, 16, 6, 4, 4),
+    "neon": (4, 16, 4, 3, 3),
+    "portable": (4, 16, 2, 2, 2),
 }[_SET]
 DOT_TAKES_FULL_BYTES = _SET.endswith("vnni")  # see `dot_unsigned`
 DOT_ADDS_PAIRS_FIRST = _SET in ("avx2", "portable")  # see `dot_pairs`
