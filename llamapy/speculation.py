@@ -38,9 +38,9 @@ class Speculator:
             most = min(MOST_GUESSES, room - guessed, request.most_guesses()) if wanted else 0
             if most <= 0:
                 continue
-            if sequence not in self._guessers:  # its first step is plain, to give the price a measure
+            if sequence not in self._guessers:
                 self._guessers[sequence] = self._new_guesser()
-            elif guesses := self._guessers[sequence].guess(sequence.tokens, most, price.least_chance):
+            if guesses := self._guessers[sequence].guess(sequence.tokens, most, price.least_chance):
                 with cache:
                     end = cache.reserve(sequence, stop + len(guesses))
                 batch[request] = Chunk(sequence, start, end, range(start, end), tuple(guesses[: end - stop]))
@@ -58,19 +58,23 @@ class Price:
     twentieth where memory is the limit to nearly one on a slow CPU or in a large batch."""
 
     def __init__(self, sequences: int) -> None:
-        self._sequences, self._plain_seconds = sequences, 0.0
+        self._sequences, self._last = sequences, (0, 0.0)
         expected = EXTRA_TOKEN * sequences / (1 + EXTRA_TOKEN * (sequences - 1))
-        self._recent = deque([expected] * 2, maxlen=9)
+        self._recent = deque([expected] * 5, maxlen=21)
         self._update()
 
     def add(self, guesses: int, seconds: float) -> None:
-        if not guesses:
-            self._plain_seconds = seconds
-        elif self._plain_seconds:
-            self._recent.append((seconds / self._plain_seconds - 1) * self._sequences / guesses)
+        """Compare a step with the one before, since a machine's speed drifts."""
+        (fewer, shorter), (more, longer) = sorted([self._last, (guesses, seconds)])
+        self._last = guesses, seconds
+        if fewer < more and shorter and longer:
+            each = (longer - shorter) / (more - fewer)
+            self._recent.append(each * self._sequences / max(shorter - fewer * each, 1e-9))
             self._update()
 
     def _update(self) -> None:
-        price = max(sorted(self._recent)[len(self._recent) // 2], 0.03)  # a median ignores hiccups
+        price = max(
+            sorted(self._recent)[len(self._recent) // 2], EXTRA_TOKEN * 2 / 3
+        )  # a median skips hiccups
         # A guess must beat its price by a margin. Near-certain ones always run, which keeps the price fresh.
         self.least_chance = min(2 * price / (1 + price), 0.9)

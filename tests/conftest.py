@@ -1,4 +1,5 @@
 import os
+import platform
 from pathlib import Path
 
 import pytest
@@ -9,12 +10,17 @@ from llamapy.backends.cpu.target import current_target
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
-INSTRUCTION_SETS = {
-    "avx512-vnni": ("cascadelake", "+avx512f,+avx512bw,+avx512vnni,+avx2,+fma,+f16c"),
-    "avx-vnni": ("alderlake", "+avx2,+fma,+f16c,+avxvnni"),
-    "avx2": ("haswell", "+avx2,+fma,+f16c"),
-    "neon": ("generic", "+dotprod"),
-    "portable": ("generic", ""),
+AVX2 = "+avx2,+fma,+f16c"
+AVX512 = f"{AVX2},+avx512f,+avx512bw,+avx512vnni"
+X86 = {
+    "avx512-vnni with bf16": ("znver4", f"{AVX512},+avx512bf16,+sse4a"),
+    "avx512-vnni": ("cascadelake", AVX512),
+    "avx-vnni": ("alderlake", f"{AVX2},+avxvnni"),
+    "avx2": ("haswell", AVX2),
+}
+ARM = {"neon": ("generic", "+dotprod")}
+INSTRUCTION_SETS = (ARM if platform.machine() in ("aarch64", "arm64") else X86) | {
+    "portable": ("generic", "")
 }
 
 
@@ -29,7 +35,8 @@ def instruction_set(request, monkeypatch):
         pytest.skip(f"this CPU cannot run {request.param}")
     monkeypatch.setenv("NUMBA_CPU_NAME", cpu)
     monkeypatch.setenv("NUMBA_CPU_FEATURES", features)
-    assert current_target().instruction_set == request.param
+    assert current_target().instruction_set == request.param.removesuffix(" with bf16")
+    assert current_target().multiplies_bf16 == request.param.endswith("bf16")
 
 
 @pytest.fixture(scope="session")

@@ -3,10 +3,12 @@
 import gguf
 import numpy as np
 import pytest
+from ml_dtypes import bfloat16
 from support import random_blocks
 
 from llamapy import Error
 from llamapy.backends.cpu.backend import CpuBackend
+from llamapy.backends.cpu.target import current_target
 from llamapy.convert import encode
 from llamapy.formats.targets import DTYPES
 from llamapy.graph import Graph
@@ -28,18 +30,27 @@ def random_matrix(format, rows, columns):
     return Matrix(format, (rows, columns), tile(format, stored)), values
 
 
-def compute(define, *inputs, cache=None, threads=2):
-    """Run `define(graph, batch, *tensors)` on arrays, which go in as embedding tables."""
+def compute(*arguments, **options):
+    return build(*arguments, **options).run()
+
+
+def build(define, *inputs, cache=None, threads=2):
+    """A back end for `define(graph, batch, *tensors)` on arrays, which go in as embedding tables."""
     cache, count = KVCache([cache or CacheLayer(0, 1, 2, "f32")]), len(inputs[0])
     sequence = Sequence(list(range(count)))
     graph, batch = Graph(), Batch(count, [Chunk(sequence, 0, count, range(count))])
     cache.reserve(sequence, count)
     result = define(graph, batch, *(graph.embed(matrix(x), batch) for x in inputs))
-    return CpuBackend(graph, result, batch, cache, threads).run()
+    return CpuBackend(graph, result, batch, cache, threads)
 
 
 def normal(*shape, seed=0):
     return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(np.float32)
+
+
+def in_bf16(x):
+    """Rounded, if this CPU multiplies in it."""
+    return x.astype(bfloat16).astype(np.float32) if current_target().multiplies_bf16 else x
 
 
 def rounded_to_int8(x):
@@ -54,11 +65,13 @@ def test_matmul_and_embed_at_any_shape(instruction_set, name):
     for tokens, rows, columns in [(1, 1, 1), (3, 33, 172), (13, 172, 31), (30, 64, 96), (101, 70, 2100)]:
         columns = columns if name in DTYPES else padded(columns, format.columns)
         x, (weight, values) = normal(tokens, columns), random_matrix(format, rows, columns)
-        expected = (rounded_to_int8(x) if format.quantized else x) @ values.T.astype(np.float64)
+        rounded = rounded_to_int8(x) if format.quantized else in_bf16(x) if name == "bf16" else x
+        expected = rounded @ values.T.astype(np.float64)
         result = compute(lambda g, _, x, weight=weight: g.matmul(x, weight), x)
         np.testing.assert_allclose(result, expected, atol=1e-5 * columns**0.5)
-        # Each token on its own takes another path through the kernel, which must give the same bits.
-        np.testing.assert_array_equal(compute(lambda g, _, x, w=weight: g.matmul(x, w), x[:1]), result[:1])
+        for few in 1, 7:  # these take other paths through the kernel, which must give the same bits
+            part = compute(lambda g, _, x, w=weight: g.matmul(x, w), x[:few])
+            np.testing.assert_array_equal(part, result[:few])
         embedded = compute(lambda g, batch, _, weight=weight: g.embed(weight, batch), normal(rows, 1))
         np.testing.assert_array_equal(embedded, values)
 
@@ -70,7 +83,7 @@ def test_extreme_codes_do_not_saturate(instruction_set, name):
     for field in {"scale", "minimum"} & set(format.row.names):
         stored.view(format.row)[field] = np.float16(1).view(np.uint16)
     weight = Matrix(format, (32, 256), tile(format, stored))
-    x = np.outer([127, -127, 127, -127, 127], np.ones(256))
+    x = np.outer(np.resize([127, -127], 29), np.ones(256))  # enough tokens for each register tile
     result = compute(lambda g, _, x: g.matmul(x, weight), x)
     np.testing.assert_allclose(result, x @ format.decode(stored).T, rtol=1e-6)
 
@@ -95,7 +108,7 @@ def test_cached_values_round_to_the_nearest_half(instruction_set):
     np.testing.assert_array_equal(result, v.clip(-65504, 65504).astype(np.float16))
 
 
-@pytest.mark.parametrize("dtype", ["f32", "f16"])
+@pytest.mark.parametrize(("dtype", "coarse"), [("f32", False), ("f16", False), ("f16", True)])
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "size", "window"),
     [
@@ -108,18 +121,40 @@ def test_cached_values_round_to_the_nearest_half(instruction_set):
         (2, 2, 64, 257),
     ],
 )
-def test_attention(instruction_set, dtype, heads, kv_heads, size, window):
-    tokens, cache = 530, CacheLayer(0, kv_heads, size, dtype, window)
+def test_attention(instruction_set, dtype, coarse, heads, kv_heads, size, window):
+    tokens, cache = 530, CacheLayer(0, kv_heads, size, dtype, window, coarse)
     q = 4 * normal(tokens, heads * size)
     k, v = (normal(tokens, kv_heads * size, seed=seed).astype(np.float16) for seed in (1, 2))
     result = compute(lambda g, batch, *qkv: g.attention(*qkv, cache, batch), q, k, v, cache=cache)
 
+    q, tolerance = q * np.float32(size**-0.5), 3e-5
+    if coarse and current_target().multiplies_bf16:
+        q, k, v = (in_bf16(x) for x in (q, k, v))
+        tolerance = 2**-8 * np.abs(v).max()  # the softmax's weights are rounded too
     q, k, v = (x.astype(float).reshape(tokens, -1, size).swapaxes(0, 1) for x in (q, k, v))
     k, v = (x.repeat(heads // kv_heads, axis=0) for x in (k, v))
-    weights = np.tril(np.exp(q @ k.swapaxes(1, 2) / size**0.5))
+    weights = np.tril(np.exp(q @ k.swapaxes(1, 2)))
     weights = np.triu(weights, 1 - (window or tokens))
     expected = weights / weights.sum(axis=2, keepdims=True) @ v
-    np.testing.assert_allclose(result, expected.swapaxes(0, 1).reshape(tokens, -1), atol=3e-5)
+    np.testing.assert_allclose(result, expected.swapaxes(0, 1).reshape(tokens, -1), atol=tolerance)
+
+
+@pytest.mark.parametrize("size", [2, 12, 64])
+def test_cached_numbers_leave_and_enter_the_pages_unchanged(instruction_set, size):
+    """As sessions move them: in f16, whatever the pages hold."""
+    layer, tokens = CacheLayer(0, 2, size, "f16", coarse=True), 45
+    k, v = (normal(tokens, 2 * size, seed=i) * np.logspace(-9, 6, tokens, dtype="f")[:, None] for i in (1, 2))
+    backend = build(lambda g, batch, k, v: g.attention(k, k, v, layer, batch), k, v, cache=layer)
+    backend.run()
+    slots = backend.pages.read([0, 1], 0, tokens)
+    given = np.stack([k, v], axis=1).reshape(slots.shape).clip(-65504, 65504)
+    np.testing.assert_allclose(slots, given, rtol=2**-8, atol=2**-17)
+
+    pages = [page.copy() for page in backend.pages._pages]
+    backend.pages.write([0, 1], 0, np.zeros_like(slots))
+    for start, stop in (0, 7), (7, 33), (33, tokens):
+        backend.pages.write([0, 1], start, slots[start:stop])
+    assert [page.tobytes() for page in backend.pages._pages] == [page.tobytes() for page in pages]
 
 
 def test_rmsnorm(instruction_set):

@@ -161,20 +161,20 @@ def test_the_price_of_a_guess_is_measured(monkeypatch):
     monkeypatch.undo()
     cheap, dear = speculation.Price(1), speculation.Price(1)
     for price, seconds in (cheap, 1.2), (dear, 4.0):
-        price.add(0, 1.0)
-        for hiccup in 0, 0, 50, 0, 0:
+        for hiccup in [0, 0, 50, 0, 0] * 3:
+            price.add(0, 1.0)
             price.add(4, seconds + hiccup)
-    assert cheap.least_chance < 0.1 < 0.8 < dear.least_chance
+    assert cheap.least_chance < 0.15 < 0.8 < dear.least_chance
 
 
-def test_a_real_edit_takes_few_steps(smollm):
+def test_a_real_model_copies_in_few_steps(smollm):
     model = llamapy.load(smollm, quantize="q8_0")
-    code = "".join(f"def {name}(items):\n    return sorted(items, key=len)[0]\n\n" for name in "abc")
-    steps, options = record_steps(model), EXACT | {"temperature": 0}
-    done = model.generate(code, **options)
-    assert len(steps) < 45
+    line = "The quick brown fox jumps over the lazy dog, and then it runs far away into the woods.\n"
+    text, steps, options = line * 3, record_steps(model), EXACT | {"temperature": 0}
+    done = model.generate(text, **options)
+    assert (done.text.startswith(line), len(steps) < 20) == (True, True)
     model.speculate = False
-    assert model.generate(code, **options) == done
+    assert model.generate(text, **options) == done
 
 
 def test_the_command_line(tiny, stranger, llama_2):

@@ -79,11 +79,9 @@ def attention_kernels(precision: str) -> list[Callable[..., Any]]:
             slot = step.slots[token]
             keys, place = keys_of(segment_at(step, job.first, heads, job.part, 0), slot), slot % PAGE
             values = keys + (heads.size >> paired) * PAGE + (place >> paired) * size
+            new_key, new_value = row(k, token) + job.part * heads.size, row(v, token) + job.part * heads.size
             for i in range(heads.size):
-                key[i], value[i] = (
-                    row(k, token)[job.part * heads.size + i],
-                    row(v, token)[job.part * heads.size + i],
-                )
+                key[i], value[i] = new_key[i], new_value[i]
             for i in range(0, 2 * size, BLOCK):
                 both = minimum(maximum(load(key + i, BLOCK), -limit), limit)
                 if paired:  # sessions hold f16, which has no room for a smaller number's bits
@@ -94,8 +92,8 @@ def attention_kernels(precision: str) -> list[Callable[..., Any]]:
                 for i in range(heads.size):
                     as_halves(values)[2 * i + place % 2] = as_halves(key)[size + i]
             else:
-                for i in range(0, size, BLOCK):
-                    store(values + i, load(value + i, BLOCK))
+                for i in range(heads.size):
+                    store(values + i, load(value + i, 1))
             for i in range(heads.size >> paired):
                 store(keys + i * PAGE + place, load(key + i, 1))
 
