@@ -8,16 +8,19 @@ WEIGHTS := models/$(notdir $(MODEL:/=))-q8_0.bin
 override PROMPT := $(value PROMPT)
 export PROMPT
 
-.PHONY: run bench test lint
+.PHONY: run bench test test-arm lint
 
 run: $(WEIGHTS) .venv/installed
 	$(BIN)/llamapy run $(WEIGHTS) --prompt "$$PROMPT"
 
-bench: $(WEIGHTS) .venv/installed
-	$(BIN)/llamapy bench $(WEIGHTS)
+bench: .venv/installed-bench
+	$(BIN)/python -m benchmarks $(ARGS)
 
 test: .venv/installed-dev
 	$(BIN)/pytest
+
+test-arm: $(BIN)/pip
+	tests/arm.sh
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -37,4 +40,10 @@ $(BIN)/pip:
 
 .venv/installed-dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --editable ".[dev]"
+	touch $@ .venv/installed
+
+# Without its telemetry package, OpenVINO reports nothing.
+.venv/installed-bench: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --editable ".[bench]"
+	$(BIN)/pip uninstall --yes openvino-telemetry
 	touch $@ .venv/installed

@@ -1,0 +1,1 @@
+"""llamapy beside other engines. `make bench` runs this; docs/performance.md has the method."""

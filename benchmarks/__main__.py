@@ -1,0 +1,87 @@
+"""`python -m benchmarks`: measure the rows, and write them into docs/performance.md."""
+
+import json
+import platform
+import re
+import sys
+from argparse import ArgumentParser, Namespace
+from contextlib import closing
+from importlib.metadata import version
+from pathlib import Path
+
+from llamapy.backends.cpu.machine import usable_cores
+from llamapy.backends.cpu.target import current_target
+from llamapy.files import write_atomically
+
+from . import engines, report
+from .report import Result
+from .rows import Rows
+from .turns import Arena, new_process
+
+ROOT = Path(__file__).parents[1]
+
+
+def existing(text: str) -> Path:
+    path = Path(text).expanduser().resolve()
+    if not path.exists():
+        sys.exit(f"{text}: no such file")
+    return path
+
+
+def parse() -> Namespace:
+    parser = ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("--only", default="", metavar="REGEX", help="rows to measure, matched in `table: work: model`")
+    add("--rounds", type=int, default=5, choices=range(1, 16), metavar="N", help="default: 5")
+    add("--threads", type=int, default=usable_cores(), metavar="N")
+    add("--models", type=Path, default=ROOT / "models" / "bench", metavar="FOLDER", help="takes 12 GB")
+    add("--ik-llama-bench", type=existing, metavar="FILE", help="ik_llama.cpp's llama-bench")
+    add("--llama2c", type=existing, metavar="FILE", help="llama2.c's run, built with -O3")
+    add("--llama2c-fast", type=existing, metavar="FILE", help="the same with -Ofast -march=native -fopenmp")
+    add("--stories260k", type=existing, metavar="FILE", help="stories260K.bin, with tok512.bin beside it")
+    add("--llama-cpp-avx2", type=existing, metavar="FOLDER", help="llama_cpp/lib of a build for AVX2 alone")
+    return parser.parse_args()
+
+
+def describe_machine(threads: int) -> str:
+
+    target = current_target()
+    with new_process() as process:
+        build = process.submit(engines.llama_cpp_build).result()
+    needed = {"avx512-vnni": "AVX512_VNNI", "avx-vnni": "AVX2", "avx2": "AVX2", "neon": "DOTPROD"}
+    if (feature := needed.get(target.instruction_set)) and f"{feature} = 1" not in build:
+        sys.exit(
+            f"llama-cpp-python was built without {feature}, which would flatter llamapy; compile it here"
+        )
+    return (
+        f"Measured on {target.cpu} ({target.instruction_set} kernels) with {threads} threads,"
+        f" {platform.system()} and Python {platform.python_version()},\n"
+        f"beside llama-cpp-python {version('llama-cpp-python')}"
+        f" and OpenVINO GenAI {version('openvino-genai')}."
+    )
+
+
+def main() -> None:
+    options = parse()
+    machine, rows = describe_machine(options.threads), list(Rows(options))
+    # Rows are kept, so that `--only` can finish a run that was cut short, or repeat a part of it.
+    saved = options.models / "results.json"
+    figures = json.loads(saved.read_text()).get(machine, {}) if options.only and saved.exists() else {}
+    names = [f"{row.table}: {row.work}: {row.model}" for row in rows]
+    with closing(Arena()) as arena:
+        for name, row in zip(names, rows, strict=True):
+            if re.search(options.only, name):
+                figures[name] = arena.measure(row, options.rounds)
+                write_atomically({saved: [json.dumps({machine: figures}).encode()]})
+                heading, _, line = report.table([Result(*row[:3], figures[name])]).splitlines()
+                print(f"{heading}\n{line}", flush=True)
+    if missing := [name for name in names if name not in figures]:
+        print(f"docs/performance.md is unchanged: {len(missing)} rows have not been measured")
+    else:
+        results = [Result(*row[:3], figures[name]) for name, row in zip(names, rows, strict=True)]
+        report.write_page(ROOT / "docs" / "performance.md", machine, results)
+        print("wrote docs/performance.md")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,66 @@
+"""The models that are timed, made on first use."""
+
+import struct
+from collections.abc import Callable
+from pathlib import Path
+
+from . import engines
+from .turns import new_process
+
+# dim, hidden_dim, layers, heads, KV heads, vocabulary, context
+LLAMA2C_SHAPES = {"15M": (288, 768, 6, 6, 6, 32000, 256), "110M": (768, 2048, 12, 12, 12, 32000, 1024)}
+
+
+class Files:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        folder.mkdir(parents=True, exist_ok=True)
+
+    def gguf(self, size: str, kind: str) -> Path:
+        """SmolLM2-Instruct. llama.cpp quantises it, so the file is what its users have."""
+        if kind in ("BF16", "F32"):
+            return self._made(f"{size}-{kind}.gguf", _export, size, "gguf", kind.lower())
+        return self._made(f"{size}-{kind}.gguf", _quantize, self.gguf(size, "BF16"), kind)
+
+    def bin(self, size: str) -> Path:
+        return self._made(f"{size}-q8_0.bin", _export, size, "bin", "q8_0")
+
+    def llama2c(self, shape: str) -> tuple[Path, Path]:
+        """A model with random weights, and a tokenizer for it."""
+        return self._made(f"{shape}.bin", _random_llama2c, shape), self._made("tokenizer.bin", _tokenizer)
+
+    def _made(self, name: str, make: Callable[..., None], *arguments: object) -> Path:
+        path, partial = self.folder / name, self.folder / f"{name}.partial"
+        if not path.exists():
+            print(f"making {path}", flush=True)
+            with new_process() as process:  # its memory would count towards every later process's peak
+                process.submit(make, partial, *arguments).result()
+            partial.replace(path)
+        return path
+
+
+def _export(path: Path, size: str, format: str, dtype: str) -> None:
+    import llamapy
+
+    llamapy.export(f"HuggingFaceTB/SmolLM2-{size}-Instruct", path, dtype, format=format, force=True)
+
+
+def _quantize(path: Path, source: Path, kind: str) -> None:
+    engines.quantize(source, path, kind)
+
+
+def _random_llama2c(path: Path, shape: str) -> None:
+    import numpy as np
+
+    dim, hidden_dim, layers, heads, _, vocabulary, context = header = LLAMA2C_SHAPES[shape]
+    layer = 2 * dim + 4 * dim * dim + 3 * dim * hidden_dim
+    count = vocabulary * dim + layers * layer + dim + context * dim // heads
+    weights = np.random.default_rng(0).standard_normal(count, np.float32) / 20
+    path.write_bytes(struct.pack("<7i", *header) + weights.tobytes())
+
+
+def _tokenizer(path: Path) -> None:
+    pieces = ["<unk>", "\n<s>\n", "\n</s>\n", *(f"<0x{byte:02X}>" for byte in range(256)), " "]
+    pieces += [f" w{index}" for index in range(len(pieces), 32000)]
+    records = (struct.pack("<fi", 0, len(piece)) + piece.encode() for piece in pieces)
+    path.write_bytes(struct.pack("<i", max(map(len, pieces))) + b"".join(records))

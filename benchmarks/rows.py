@@ -1,0 +1,194 @@
+"""What is measured: each row's work, model and entrants."""
+
+import sys
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from . import commands, engines
+from .engines import LlamaCpp, Llamapy, Open, OpenVino
+from .files import LLAMA2C_SHAPES, Files
+from .texts import TASKS, chat_rate
+from .turns import Entrant, Row
+
+QUANTIZED = "Q8_0", "Q4_0", "Q4_K_M"
+LIMIT = "memory limit"
+AVX2 = ("NUMBA_CPU_NAME", "haswell"), ("NUMBA_CPU_FEATURES", "+avx2,+fma,+f16c")
+SHORT_WORKS: dict[str, tuple[Any, ...]] = {
+    "Prefill": (engines.prefill, 512),
+    "Decode": (engines.decode, 1, 8, 32),
+}
+
+
+class Rows:
+    def __init__(self, options: Namespace) -> None:
+        self._options, self._threads, self._files = options, options.threads, Files(options.models)
+
+    def __iter__(self) -> Iterator[Row]:
+        for size, kind in product(("135M", "360M", "1.7B"), QUANTIZED):
+            yield from self._gguf(size, kind)
+        for kind in "BF16", "F32":
+            yield from self._gguf("135M", kind)
+        yield from self._avx2()
+        yield from self._speculation()
+        yield from self._llama2c()
+        yield from self._start_and_memory()
+        yield from self._contention()
+
+    def _engines(self, path: Path, openvino: bool = False) -> list[tuple[str, Open]]:
+        return [
+            ("llamapy", partial(Llamapy, path, self._threads)),
+            *(("llama.cpp", partial(LlamaCpp, path, self._threads, flash)) for flash in (False, True)),
+            *([("OpenVINO", partial(OpenVino, path, self._threads))] if openvino else []),
+        ]
+
+    def _limit(self, path: Path) -> Entrant:
+        return Entrant(LIMIT, partial(engines.memory_limit, path, self._threads))
+
+    def _ik(self, path: Path, prompt: int, new: int) -> list[Entrant]:
+        bench = partial(commands.llama_bench, self._options.ik_llama_bench, path, self._threads)
+        repacking = (0, 1) if self._options.ik_llama_bench else ()
+        return [Entrant("ik_llama.cpp", partial(bench, repack, prompt, new)) for repack in repacking]
+
+    def _gguf(self, size: str, kind: str) -> Iterator[Row]:
+        path, model, steps = self._files.gguf(size, kind), f"{size} {kind}", 24 if size == "1.7B" else 64
+        opens = self._engines(path, openvino=kind in QUANTIZED)
+
+        def entrants(trial: Callable[..., Iterator[float]], *arguments: int) -> list[Entrant]:
+            return [Entrant(name, partial(trial, one, *arguments)) for name, one in opens]
+
+        yield Row(
+            "peers", "Prefill, 512 tokens", model, entrants(engines.prefill, 512) + self._ik(path, 512, 0)
+        )
+        ours, *others = entrants(engines.decode, 1, 8, steps)
+        yield Row("peers", "Decode", model, [ours, self._limit(path), *others, *self._ik(path, 0, steps)])
+        if size == "135M" and kind in QUANTIZED:
+            yield Row("peers", "Prefill, 4,096 tokens", model, entrants(engines.prefill, 4096))
+            yield Row("peers", "Decode after 4,096", model, entrants(engines.decode, 1, 4096, 32))
+            yield Row("peers", "Decode, 16 sequences", model, entrants(engines.decode, 16, 64, 24))
+
+    def _avx2(self) -> Iterator[Row]:
+        if not self._options.llama_cpp_avx2:
+            return
+        environment = *AVX2, ("LLAMA_CPP_LIB_PATH", str(self._options.llama_cpp_avx2))
+        for size, kind in product(("135M", "1.7B"), QUANTIZED):
+            opens = self._engines(self._files.gguf(size, kind))
+            for work, (trial, *arguments) in SHORT_WORKS.items():
+                entrants = [
+                    Entrant(name, partial(trial, one, *arguments), environment) for name, one in opens
+                ]
+                yield Row("avx2", work, f"{size} {kind}", entrants)
+
+    def _speculation(self) -> Iterator[Row]:
+        small = self._files.gguf("135M", "Q8_0")
+        for work, size, draft, tasks, temperature in [
+            ("Editing and extraction, greedy", "1.7B", None, "editing", 0),
+            ("Open chat, greedy, 135M drafting", "1.7B", small, "chat", 0),
+            ("Open chat at temperature 0.7, 135M drafting", "1.7B", small, "chat", 0.7),
+            ("Open chat at temperature 1", "135M", None, "chat", 1),
+        ]:
+            path = self._files.gguf(size, "Q8_0")
+            rate = partial(chat_rate, path, self._threads, draft, tasks)
+            entrants = [
+                Entrant("llamapy", partial(rate, True, temperature)),
+                Entrant("speculation off", partial(rate, False, temperature)),
+                *(
+                    Entrant(name, partial(engines.decode, one, 1, 8, 32))
+                    for name, one in self._engines(path)[1:]
+                ),
+            ]
+            yield Row(
+                "speculation",
+                work,
+                f"{size} Q8_0",
+                entrants,
+                len(TASKS[tasks]) * (1 if size == "1.7B" else 6),
+            )
+
+    def _llama2c(self) -> Iterator[Row]:
+        builds = {"llama2.c -O3": self._options.llama2c, "llama2.c -Ofast": self._options.llama2c_fast}
+        if not any(builds.values()):
+            return
+        # Random weights give every token about the same chance, which would time llama2.c's sort.
+        models = {
+            f"{shape} shape": (*self._files.llama2c(shape), ["-t", 0, "-n", 128]) for shape in LLAMA2C_SHAPES
+        }
+        if stories := self._options.stories260k:
+            models = {
+                "stories260K": (stories, stories.with_name("tok512.bin"), ["-s", 1, "-n", 256])
+            } | models
+        for model, (path, tokenizer, flags) in models.items():
+            arguments = [path, "-z", tokenizer, *flags]
+            ours = [*commands.LLAMAPY, *arguments, "--no-speculate"]
+            ours += [] if path == stories else ["--threads", self._threads]
+            theirs = [
+                Entrant(
+                    name,
+                    partial(commands.reported_rate, [program, *arguments]),
+                    (("OMP_NUM_THREADS", str(self._threads)),),
+                )
+                for name, program in builds.items()
+                if program
+            ]
+            for work, extra in ("f32", []), ("`--quantize q8_0`", ["--quantize", "q8_0"]):
+                if not (extra and path == stories):
+                    yield Row(
+                        "llama2.c",
+                        work,
+                        model,
+                        [Entrant("llamapy", partial(commands.reported_rate, ours + extra)), *theirs],
+                    )
+
+    def _start_and_memory(self) -> Iterator[Row]:
+        flags = [
+            "-i",
+            "Once upon a time",
+            "--no-echo",
+            "-t",
+            0,
+            "--max-tokens",
+            1,
+            "--threads",
+            self._threads,
+        ]
+        programs = {
+            "llamapy": [*commands.LLAMAPY, self._files.bin("135M"), *flags],
+            "llama.cpp": [
+                sys.executable,
+                "-c",
+                commands.LLAMA_CPP_FIRST_TOKEN,
+                self._files.gguf("135M", "Q8_0"),
+                self._threads,
+            ],
+        }
+        entrants = [
+            Entrant(name, partial(commands.milliseconds_to_output, one)) for name, one in programs.items()
+        ]
+        yield Row("costs", "Process start to first token, ms", "135M Q8_0", entrants)
+        for size, kind in product(("135M", "1.7B"), ("Q8_0", "Q4_K_M")):
+            ours, _, with_flash_attention = self._engines(self._files.gguf(size, kind))
+            entrants = [
+                Entrant(name, partial(engines.peak_megabytes, one))
+                for name, one in (ours, with_flash_attention)
+            ]
+            yield Row("costs", "Peak memory, MB", f"{size} {kind}", entrants)
+
+    def _contention(self) -> Iterator[Row]:
+        path = self._files.gguf("135M", "Q8_0")
+        for work, (trial, *arguments) in SHORT_WORKS.items():
+            usual, crowded = (
+                partial(trial, partial(Llamapy, path, n * self._threads), *arguments) for n in (1, 4)
+            )
+            for hardship, hard in {
+                "four threads to a core": crowded,
+                "beside a busy process": partial(commands.beside_a_busy_process, usual),
+            }.items():
+                yield Row(
+                    "contention",
+                    f"{work}, {hardship}",
+                    "135M Q8_0",
+                    [Entrant("llamapy", hard), Entrant("undisturbed", usual)],
+                )
