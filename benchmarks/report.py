@@ -1,6 +1,7 @@
 """The results as Markdown tables and a chart."""
 
 import re
+from operator import truediv
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -20,9 +21,8 @@ class Result(NamedTuple):
     def ratio(self, engines: tuple[str, ...]) -> float | None:
         """llamapy over the best of these: the median of the rounds' ratios, since neighbours share noise."""
         rivals = [self.figures[engine] for engine in engines if engine in self.figures]
-        if not rivals:
-            return None
-        return median(a / b for a, b in zip(self.figures["llamapy"], max(rivals, key=median), strict=True))
+        ours = self.figures["llamapy"]
+        return min((median(map(truediv, ours, theirs)) for theirs in rivals), default=None)
 
 
 BEST = "llama.cpp", "OpenVINO"

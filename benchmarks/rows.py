@@ -18,7 +18,7 @@ QUANTIZED = "Q8_0", "Q4_0", "Q4_K_M"
 LIMIT = "memory limit"
 AVX2 = ("NUMBA_CPU_NAME", "haswell"), ("NUMBA_CPU_FEATURES", "+avx2,+fma,+f16c")
 SHORT_WORKS: dict[str, tuple[Any, ...]] = {
-    "Prefill": (engines.prefill, 512),
+    "Prefill": (engines.prefill, 256),
     "Decode": (engines.decode, 1, 8, 32),
 }
 
@@ -55,7 +55,8 @@ class Rows:
 
     def _gguf(self, size: str, kind: str) -> Iterator[Row]:
         path, model, steps = self._files.gguf(size, kind), f"{size} {kind}", 24 if size == "1.7B" else 64
-        opens = self._engines(path, openvino=kind in QUANTIZED)
+        # The smaller models' rows do not fit K blocks, so their Q4_K_M has Q5_0, which OpenVINO cannot read.
+        opens = self._engines(path, openvino=kind in QUANTIZED and (kind != "Q4_K_M" or size == "1.7B"))
 
         def entrants(trial: Callable[..., Iterator[float]], *arguments: int) -> list[Entrant]:
             return [Entrant(name, partial(trial, one, *arguments)) for name, one in opens]
