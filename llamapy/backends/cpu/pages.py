@@ -3,6 +3,7 @@
 import mmap
 from array import array
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,22 @@ def _pages_per_group(limit: int) -> int:
 
 def _head_elements(layer: CacheLayer) -> int:
     return PAGE * (layer.head_size + padded(layer.head_size))
+
+
+def _recoded(halves: np.ndarray, precision: str) -> np.ndarray:
+    """From bf16 to f16, or back. NumPy is told f16 for both, and only moves the bits."""
+    return _table(precision).take(halves.view(np.uint16)).view(np.float16)
+
+
+@cache
+def _table(precision: str) -> np.ndarray:
+    """Looking all 65,536 numbers up is several times faster than converting a session's millions."""
+    from ml_dtypes import bfloat16  # slow to import
+
+    source, target = (np.float16, bfloat16) if precision == "bf16" else (bfloat16, np.float16)
+    with np.errstate(invalid="ignore"):
+        numbers = np.arange(2**16, dtype=np.uint16).view(source).astype(np.float32)
+        return numbers.clip(-LARGEST_CACHED["bf16"], LARGEST_CACHED["bf16"]).astype(target).view(np.uint16)
 
 
 class PageMemory:
@@ -78,26 +95,21 @@ class PageMemory:
         """(slots, *slot_shape)"""
         slots = np.empty((stop - start, *self.slot_shape), self.dtype)
         for stored, places, given in self._beside(pages, start, slots):
-            given[...] = stored[places]
+            given[...] = _recoded(stored[places], "f16") if self.precision == "bf16" else stored[places]
         return slots
 
     def write(self, pages: list[int], start: int, slots: np.ndarray) -> None:
-        largest = LARGEST_CACHED[self.precision]
         for stored, places, given in self._beside(pages, start, slots):
-            stored[places] = given.astype(np.float32).clip(-largest, largest)
+            stored[places] = _recoded(given, "bf16") if self.precision == "bf16" else given
 
     def _beside(
         self, pages: list[int], start: int, slots: np.ndarray
     ) -> Iterator[tuple[np.ndarray, Any, np.ndarray]]:
         """A view of a page's keys, or values; an index into it; and a view of the same numbers in `slots`."""
         self.update()
-        (layers, _, kv_heads, size), pair, dtype = self.slot_shape, self._pair, self.dtype
-        if self.precision == "bf16":
-            from ml_dtypes import bfloat16  # slow to import
-
-            dtype = np.dtype(bfloat16)
+        (layers, _, kv_heads, size), pair = self.slot_shape, self._pair
         for index in range(start // PAGE, pages_for(start + len(slots))):
-            page, first = self._pages[pages[index]].view(dtype), index * PAGE
+            page, first = self._pages[pages[index]], index * PAGE
             given = slots[max(first - start, 0) : first + PAGE - start]
             places = max(start - first, 0) + np.arange(len(given))
             keys = page[..., : size * PAGE].reshape(layers, kv_heads, -1, PAGE, pair).transpose(3, 0, 1, 2, 4)
