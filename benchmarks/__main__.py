@@ -34,7 +34,7 @@ def parse() -> Namespace:
     add("--only", default="", metavar="REGEX", help="rows to measure, matched in `table: work: model`")
     add("--rounds", type=int, default=5, choices=range(1, 16), metavar="N", help="default: 5")
     add("--threads", type=int, default=usable_cores(), metavar="N")
-    add("--models", type=Path, default=ROOT / "models" / "bench", metavar="FOLDER", help="takes 12 GB")
+    add("--models", type=Path, default=ROOT / "models" / "bench", metavar="FOLDER", help="takes 11 GB")
     add("--ik-llama-bench", type=existing, metavar="FILE", help="ik_llama.cpp's llama-bench")
     add("--llama2c", type=existing, metavar="FILE", help="llama2.c's run, built with -O3")
     add("--llama2c-fast", type=existing, metavar="FILE", help="the same with -Ofast -march=native -fopenmp")

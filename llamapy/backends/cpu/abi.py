@@ -140,7 +140,7 @@ class Team(NamedTuple):
     scratch: Floats  # (threads, scratch_stride)
     scratch_stride: int
     give_way: int  # address of the system's call that lets another thread run
-    step: Ints  # counts up, and is odd while a step is open
+    step: Ints  # counts up, and is odd while a step is open. Below 0, the team is dismissed
     helpers: Ints  # threads inside the step, besides the leader
     done: Ints  # jobs finished in this step
     next_job: Ints  # (threads, COUNTER_STRIDE): the first unclaimed job of each thread's share

@@ -58,7 +58,7 @@ class ThreadTeam:
         # Helpers hold no reference to this object, so that dropping it dismisses them.
         follow = partial(libraries["threads"].call, "follow", team)
         self._helpers = [Helper(partial(follow, me)) for me in range(1, threads)]
-        self.close = weakref.finalize(self, _dismiss, self._helpers)
+        self.close = weakref.finalize(self, _dismiss, self._helpers, team.step.view(np.int64))
 
     def run(self, program: int) -> None:
         self._chosen[0], self._chosen[1] = self._bounds[program]
@@ -80,7 +80,8 @@ class Helper(threading.Thread):
             self._follow()
 
 
-def _dismiss(helpers: list[Helper]) -> None:
+def _dismiss(helpers: list[Helper], step: np.ndarray) -> None:
+    step[0] = -(2**62)
     for helper in helpers:
         helper.inbox.put(False)
     for helper in helpers:

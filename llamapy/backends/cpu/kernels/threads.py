@@ -44,6 +44,8 @@ def follow(team: Team, me: int) -> None:
     joined = turn = 0
     while turn < IDLE_TURNS:
         step = atomic_read(team.step)
+        if step < 0:  # dismissed. Beside a busy process, the idle turns could last for seconds
+            return
         if step % 2 == 0 or step == joined:
             turn = idle(team, turn)
             continue
