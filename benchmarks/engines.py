@@ -108,7 +108,7 @@ def llama_cpp_build() -> str:
     return f"{library.__version__}, {library.llama_print_system_info().decode()}"
 
 
-def quantize(source: Path, output: Path, kind: str) -> None:
+def quantize(output: Path, source: Path, kind: str) -> None:
     library = llama_cpp()
     settings = library.llama_model_quantize_default_params()
     settings.ftype = getattr(library, f"LLAMA_FTYPE_MOSTLY_{kind}")

@@ -20,7 +20,7 @@ class Files:
         """SmolLM2-Instruct. llama.cpp quantises it, so the file is what its users have."""
         if kind in ("BF16", "F32"):
             return self._made(f"{size}-{kind}.gguf", _export, size, "gguf", kind.lower())
-        return self._made(f"{size}-{kind}.gguf", _quantize, self.gguf(size, "BF16"), kind)
+        return self._made(f"{size}-{kind}.gguf", engines.quantize, self.gguf(size, "BF16"), kind)
 
     def bin(self, size: str) -> Path:
         return self._made(f"{size}-q8_0.bin", _export, size, "bin", "q8_0")
@@ -43,10 +43,6 @@ def _export(path: Path, size: str, format: str, dtype: str) -> None:
     import llamapy
 
     llamapy.export(f"HuggingFaceTB/SmolLM2-{size}-Instruct", path, dtype, format=format, force=True)
-
-
-def _quantize(path: Path, source: Path, kind: str) -> None:
-    engines.quantize(source, path, kind)
 
 
 def _random_llama2c(path: Path, shape: str) -> None:

@@ -23,6 +23,12 @@ SHORT_WORKS: dict[str, tuple[Any, ...]] = {
 }
 
 
+def entering(
+    opens: list[tuple[str, Open]], trial: Callable[..., Iterator[float]], *arguments: int
+) -> list[Entrant]:
+    return [Entrant(name, partial(trial, one, *arguments)) for name, one in opens]
+
+
 class Rows:
     def __init__(self, options: Namespace) -> None:
         self._options, self._threads, self._files = options, options.threads, Files(options.models)
@@ -57,10 +63,7 @@ class Rows:
         path, model, steps = self._files.gguf(size, kind), f"{size} {kind}", 24 if size == "1.7B" else 64
         # The smaller models' rows do not fit K blocks, so their Q4_K_M has Q5_0, which OpenVINO cannot read.
         opens = self._engines(path, openvino=kind in QUANTIZED and (kind != "Q4_K_M" or size == "1.7B"))
-
-        def entrants(trial: Callable[..., Iterator[float]], *arguments: int) -> list[Entrant]:
-            return [Entrant(name, partial(trial, one, *arguments)) for name, one in opens]
-
+        entrants = partial(entering, opens)
         yield Row(
             "peers", "Prefill, 512 tokens", model, entrants(engines.prefill, 512) + self._ik(path, 512, 0)
         )
@@ -79,7 +82,7 @@ class Rows:
             opens = self._engines(self._files.gguf(size, kind))
             for work, (trial, *arguments) in SHORT_WORKS.items():
                 entrants = [
-                    Entrant(name, partial(trial, one, *arguments), environment) for name, one in opens
+                    one._replace(environment=environment) for one in entering(opens, trial, *arguments)
                 ]
                 yield Row("avx2", work, f"{size} {kind}", entrants)
 
@@ -96,10 +99,7 @@ class Rows:
             entrants = [
                 Entrant("llamapy", partial(rate, True, temperature)),
                 Entrant("speculation off", partial(rate, False, temperature)),
-                *(
-                    Entrant(name, partial(engines.decode, one, 1, 8, 32))
-                    for name, one in self._engines(path)[1:]
-                ),
+                *entering(self._engines(path)[1:], engines.decode, 1, 8, 32),
             ]
             yield Row(
                 "speculation",
@@ -171,10 +171,7 @@ class Rows:
         yield Row("costs", "Process start to first token, ms", "135M Q8_0", entrants)
         for size, kind in product(("135M", "1.7B"), ("Q8_0", "Q4_K_M")):
             ours, _, with_flash_attention = self._engines(self._files.gguf(size, kind))
-            entrants = [
-                Entrant(name, partial(engines.peak_megabytes, one))
-                for name, one in (ours, with_flash_attention)
-            ]
+            entrants = entering([ours, with_flash_attention], engines.peak_megabytes)
             yield Row("costs", "Peak memory, MB", f"{size} {kind}", entrants)
 
     def _contention(self) -> Iterator[Row]:

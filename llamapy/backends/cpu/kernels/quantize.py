@@ -3,10 +3,9 @@
 from numba import float32, int32
 
 from ....quant import BLOCK
-from ..abi import ACTIVATION_SCALE, ACTIVATION_TERMS, Bytes, Floats, Job, Rows, activation_words
+from ..abi import ACTIVATION_SCALE, ACTIVATION_TERMS, LARGEST_HALF, Bytes, Floats, Job, Rows, activation_words
 from .language import as_bytes, as_halves, as_words, inline, row
 from .simd import (
-    LARGEST_HALF,
     ROUNDER,
     Vector,
     float_bits,

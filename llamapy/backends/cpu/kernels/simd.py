@@ -53,7 +53,6 @@ _WIDTH, TILE_LANES, FLOAT_TILE_ROWS, INTEGER_TILE_ROWS, TALL_TILE_ROWS = {
 DOT_TAKES_FULL_BYTES = _SET.endswith("vnni")  # see `dot_unsigned`
 DOT_ADDS_PAIRS_FIRST = _SET in ("avx2", "portable")  # see `dot_pairs`
 MULTIPLIES_BF16 = _TARGET.multiplies_bf16  # see `dot_bf16`
-LARGEST_HALF = 65504.0
 FETCH_DISTANCE = 6144  # bytes; see `fetch_ahead`
 
 _FLOATS, _INTS = ir.VectorType(ir.FloatType(), _WIDTH), ir.VectorType(I32, _WIDTH)
