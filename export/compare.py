@@ -23,8 +23,9 @@ from llamapy.formats.locate import open_checkpoint
 from llamapy.formats.naming import META
 from llamapy.graph import Graph
 from llamapy.kv_cache import Batch, Chunk, KVCache, Sequence
-from llamapy.model import RunState, cache_layers, forward
+from llamapy.model import RunState, forward
 from llamapy.progress import printable
+from llamapy.resources import cache_layers
 
 PROMPT = "Once upon a time, there was a little girl who lived in a house at the edge of a forest."
 

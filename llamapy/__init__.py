@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING, Any
 from .errors import CacheFull, Error
 
 if TYPE_CHECKING:
-    from .api import Model, Session, export, load
+    from .api import Model, Session, load
+    from .exporting import export
+    from .logprobs import Logprob
     from .perplexity import Perplexity
-    from .sampler import Logprob
     from .sequences import Cache, Entry
     from .stream import Completion, Stream
 
-_HOMES = {"Logprob": "sampler", "Entry": "sequences"}  # `api` has the others
+_HOMES = {"Logprob": "logprobs", "Entry": "sequences", "export": "exporting"}  # `api` has the others
 
 __all__ = [
     "Cache",

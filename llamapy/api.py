@@ -1,11 +1,10 @@
-"""What programs call: `load`, the `Model` that it returns, and `export`."""
+"""What programs call: `load`, and the `Model` that it returns."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from functools import cached_property, partial
 from itertools import product
 from numbers import Number
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, overload
 
 import numpy as np
@@ -14,11 +13,9 @@ from .chat import Conversation, Message, chat_defaults, checked_messages
 from .convert import choose_formats, converted, load_weights
 from .engine import BATCH_CAPACITY, Engine
 from .errors import Error
-from .exporting import Exported, export_checkpoint
 from .formats import llama2c
 from .formats.checkpoint import Checkpoint
 from .formats.locate import PathLike, open_checkpoint, open_draft
-from .formats.targets import TARGETS
 from .guessers import Drafting, DraftModel, Guesser, Lookup
 from .options import OPTION_NAMES, Options, whole_number
 from .perplexity import Perplexity, cut_into_windows, measure
@@ -27,6 +24,7 @@ from .request import Generation
 from .resources import SMALL_MODEL_BYTES, Footprint, choose_caches, choose_context, choose_threads
 from .sampler import Sampler
 from .schema import Schemas
+from .scoring import logit_rows, score
 from .sequences import Cache
 from .stream import Completion, Stream
 from .tokenizer import TextStream
@@ -68,28 +66,6 @@ def load(
     return Model(sources, threads, context, quantize, speculate, cache_memory, progress)
 
 
-def export(
-    source: PathLike,
-    output: PathLike,
-    dtype: str | None = None,
-    *,
-    format: str | None = None,
-    tokenizer: PathLike | None = None,
-    force: bool = False,
-    progress: Progress = no_progress,
-) -> Exported:
-    """Write anything that `load` opens in a file format, with its matrices in `dtype` or as stored."""
-    path = Path(output).expanduser()
-    format = format or ("gguf" if path.suffix.lower() == ".gguf" else "bin")
-    if format not in TARGETS:
-        raise Error(f"the format {format!r} is unknown; choose from {', '.join(TARGETS)}")
-    if dtype not in (None, *(dtypes := TARGETS[format].dtypes)):
-        raise Error(f"the {format} format cannot have the dtype {dtype!r}; choose from {', '.join(dtypes)}")
-    return export_checkpoint(
-        open_checkpoint(source, tokenizer, progress), path, dtype, format, force, progress
-    )
-
-
 class Model:
     """A loaded model. Threads may share it, and their requests then run in one batch."""
 
@@ -103,6 +79,7 @@ class Model:
         cache_memory: int | str | None,
         progress: Progress,
     ) -> None:
+        # Settle the formats and the memory first, so that a mistake shows before any weight is read.
         formats = [choose_formats(source, quantize) for source in sources]
         footprints = list(map(Footprint.of, sources, formats))
         source, *drafts = map(converted, sources, formats)
@@ -111,9 +88,10 @@ class Model:
         self.context = choose_context(context, self.config.seq_len, cache)
         self.threads = choose_threads(threads, footprints[0].weight_bytes)
         self.speculate = speculate  # for the requests that start from now on
-        self.weights = load_weights(source, progress)
         self._stop_ids = frozenset(source.ending_ids())
+        self.weights = load_weights(source, progress)
 
+        # Speculation's guesses come from a draft model, or else from the text so far.
         new_guesser: Callable[[], Guesser] | None = None
         self._draft: Engine | None = None
         if drafts:
@@ -125,6 +103,7 @@ class Model:
             new_guesser = partial(Drafting, draft)
         elif footprints[0].weight_bytes >= SMALL_MODEL_BYTES:
             new_guesser = Lookup
+
         self._engine: Engine | None = Engine(self.config, self.weights, cache, self.threads, new_guesser)
         self._cache = Cache(self._engine, self.context)
         self._schemas: dict[frozenset[int], Schemas] = {}  # by the tokens that end a reply
@@ -142,6 +121,25 @@ class Model:
     def stream(self, prompt: Prompt, *arguments: Any, **options: Any) -> Stream:
         """The continuation, in strings that join to `generate`'s text."""
         return self._start(self.prompt_tokens(prompt), Options(*arguments, **options), self._stop_ids)
+
+    def _start(
+        self, prompt: list[int], options: Options, stop_ids: frozenset[int], chat: Conversation | None = None
+    ) -> Stream:
+        """Hand the engine a request. Nothing is computed until a stream is read."""
+        engine, count, constraint = self._open_engine(), self.tokenizer.vocab_size, None
+        checked_ids(options.logit_bias or (), count)
+        if options.json_schema is not None:
+            if stop_ids not in self._schemas:
+                self._schemas[stop_ids] = Schemas(self.tokenizer, stop_ids)
+            constraint = self._schemas[stop_ids].constraint(options.json_schema)
+        elif options.ignore_eos:
+            stop_ids = frozenset()
+        sampler = Sampler(options, prompt, count, constraint)
+        before = [] if chat else prompt  # a reply is a text of its own
+        text = TextStream(self.tokenizer, before, options.stop)
+        shorten = chat.shorten if chat else None
+        request = Generation(prompt, options, sampler, text, stop_ids, self.context, shorten, self.speculate)
+        return Stream(engine, request, chat)
 
     @overload
     def chat(self, messages: Sequence[Message], *arguments: Any, **options: Any) -> Completion: ...
@@ -212,7 +210,7 @@ class Model:
     def logits(self, token_ids: Sequence[int]) -> np.ndarray:
         """float32, (len(token_ids), vocab_size): row i scores the token that follows the first i + 1."""
         tokens = self._checked(token_ids)
-        return self._open_engine().score(tokens, len(tokens))
+        return score(self._open_engine(), tokens, len(tokens))
 
     def perplexity(
         self,
@@ -232,8 +230,8 @@ class Model:
             raise Error("the two models tokenise this text differently, so their predictions do not compare")
         for model, window in product([self, against or self], windows):
             model._checked(window)
-        reference = against._open_engine().logit_rows if against else None
-        return measure(windows, self._open_engine().logit_rows, reference, progress)
+        reference = partial(logit_rows, against._open_engine()) if against else None
+        return measure(windows, partial(logit_rows, self._open_engine()), reference, progress)
 
     def prompt_tokens(self, prompt: Prompt) -> list[int]:
         """The ids that generation starts from. Text gets BOS if the model expects it; ids never do."""
@@ -258,24 +256,6 @@ class Model:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    def _start(
-        self, prompt: list[int], options: Options, stop_ids: frozenset[int], chat: Conversation | None = None
-    ) -> Stream:
-        engine, count, constraint = self._open_engine(), self.tokenizer.vocab_size, None
-        checked_ids(options.logit_bias or (), count)
-        if options.json_schema is not None:
-            if stop_ids not in self._schemas:
-                self._schemas[stop_ids] = Schemas(self.tokenizer, stop_ids)
-            constraint = self._schemas[stop_ids].constraint(options.json_schema)
-        elif options.ignore_eos:
-            stop_ids = frozenset()
-        sampler = Sampler(options, prompt, count, constraint)
-        before = [] if chat else prompt  # a reply is a text of its own
-        text = TextStream(self.tokenizer, before, options.stop)
-        shorten = chat.shorten if chat else None
-        request = Generation(prompt, options, sampler, text, stop_ids, self.context, shorten, self.speculate)
-        return Stream(engine, request, chat)
 
     def _conversation(self, messages: Sequence[Message], variables: Mapping[str, Any] | None) -> Conversation:
         if not isinstance(variables, Mapping | None):

@@ -10,8 +10,9 @@ from .errors import Error
 from .files import Part, write_atomically
 from .formats.checkpoint import Checkpoint
 from .formats.diagnose import about
+from .formats.locate import PathLike, open_checkpoint
 from .formats.targets import TARGETS
-from .progress import Progress
+from .progress import Progress, no_progress
 
 
 class Exported(NamedTuple):
@@ -19,7 +20,27 @@ class Exported(NamedTuple):
     files: dict[Path, int]  # with their sizes
 
 
-def export_checkpoint(
+def export(
+    source: PathLike,
+    output: PathLike,
+    dtype: str | None = None,
+    *,
+    format: str | None = None,
+    tokenizer: PathLike | None = None,
+    force: bool = False,
+    progress: Progress = no_progress,
+) -> Exported:
+    """Write anything that `load` opens in a file format, with its matrices in `dtype` or as stored."""
+    path = Path(output).expanduser()
+    format = format or ("gguf" if path.suffix.lower() == ".gguf" else "bin")
+    if format not in TARGETS:
+        raise Error(f"the format {format!r} is unknown; choose from {', '.join(TARGETS)}")
+    if dtype not in (None, *(dtypes := TARGETS[format].dtypes)):
+        raise Error(f"the {format} format cannot have the dtype {dtype!r}; choose from {', '.join(dtypes)}")
+    return _write(open_checkpoint(source, tokenizer, progress), path, dtype, format, force, progress)
+
+
+def _write(
     source: Checkpoint, output: Path, dtype: str | None, target: str, force: bool, progress: Progress
 ) -> Exported:
     model = converted(source, choose_formats(source, dtype, target))

@@ -28,6 +28,11 @@ class Node:
     output: Tensor
     inputs: tuple[Any, ...]  # tensors, weights and settings, in the order of the operation's parameters
 
+    @property
+    def tensors(self) -> list[Tensor]:
+        """The inputs that other nodes compute."""
+        return [x for x in self.inputs if isinstance(x, Tensor)]
+
 
 @dataclass
 class Graph:

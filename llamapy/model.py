@@ -7,8 +7,8 @@ import numpy as np
 
 from .errors import Error, check_fields
 from .graph import Graph, Tensor
-from .kv_cache import Batch, CacheLayer, KVCache
-from .quant import F16, F32, Matrix
+from .kv_cache import Batch, KVCache
+from .quant import Matrix
 from .rope import RopeScaling, plain_frequencies
 
 
@@ -71,6 +71,8 @@ class Config:
 
 @dataclass
 class LayerWeights:
+    """The names are those of Meta's checkpoints."""
+
     attention_norm: np.ndarray  # (dim,)
     wq: Matrix  # (n_heads * head_size, dim)
     wk: Matrix  # (n_kv_heads * head_size, dim)
@@ -80,6 +82,7 @@ class LayerWeights:
     w1: Matrix  # (hidden_dim, dim), the gate
     w3: Matrix  # (hidden_dim, dim), up
     w2: Matrix  # (dim, hidden_dim), down
+    # Only where `Config` says so.
     bq: np.ndarray | None = None  # (n_heads * head_size,)
     bk: np.ndarray | None = None  # (n_kv_heads * head_size,)
     bv: np.ndarray | None = None  # (n_kv_heads * head_size,)
@@ -107,17 +110,7 @@ class TransformerWeights:
 @dataclass
 class RunState:
     batch: Batch  # the tokens of this step
-    kv_cache: KVCache  # all that the model remembers of earlier ones
-
-
-def cache_layers(config: Config, weight_format: str) -> list[CacheLayer]:
-    # Halves are as precise as any narrower weights deserve, and attention reads them twice as fast.
-    dtype = "f32" if weight_format == F32.name else "f16"
-    coarse = weight_format not in (F32.name, F16.name)
-    return [
-        CacheLayer(index, config.n_kv_heads, config.head_size, dtype, config.sliding_window, coarse)
-        for index in range(config.n_layers)
-    ]
+    kv_cache: KVCache  # all that the model remembers of earlier steps
 
 
 def forward(g: Graph, config: Config, weights: TransformerWeights, state: RunState) -> Tensor:
@@ -129,7 +122,8 @@ def forward(g: Graph, config: Config, weights: TransformerWeights, state: RunSta
         # Attention: each token gathers from the tokens before it.
         h = g.rmsnorm(x, layer.attention_norm, config.norm_epsilon)
         q = g.matmul(h, layer.wq, layer.bq)  # (tokens, n_heads * head_size)
-        k, v = g.matmul(h, layer.wk, layer.bk), g.matmul(h, layer.wv, layer.bv)
+        k = g.matmul(h, layer.wk, layer.bk)  # (tokens, n_kv_heads * head_size)
+        v = g.matmul(h, layer.wv, layer.bv)
         if layer.q_norm is not None and layer.k_norm is not None:
             q = g.rmsnorm(q, layer.q_norm, config.norm_epsilon)
             k = g.rmsnorm(k, layer.k_norm, config.norm_epsilon)
@@ -137,13 +131,11 @@ def forward(g: Graph, config: Config, weights: TransformerWeights, state: RunSta
         h = g.attention(q, k, v, cache, state.batch)  # (tokens, n_heads * head_size)
         x = g.add(x, g.matmul(h, layer.wo))
 
-        if layer is weights.layers[-1]:  # no token looks at another from here on, so most of a prompt is done
-            x = g.keep_wanted(x, state.batch)  # (wanted, dim)
-
         # Feed-forward: each token on its own.
         h = g.rmsnorm(x, layer.ffn_norm, config.norm_epsilon)
         h = g.swiglu(g.matmul(h, layer.w1), g.matmul(h, layer.w3))  # (tokens, hidden_dim)
         x = g.add(x, g.matmul(h, layer.w2))
 
+    x = g.keep_wanted(x, state.batch)  # (wanted, dim): of a prompt, only the last token predicts
     x = g.rmsnorm(x, weights.final_norm, config.norm_epsilon)
     return g.matmul(x, weights.classifier)  # (wanted, vocab_size)

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from .errors import Error
+from .logprobs import log_softmax
 from .progress import Progress
-from .sampler import log_softmax
 from .tokenizer import Tokenizer
 
-Scorer = Callable[[list[int], int], Iterator[np.ndarray]]  # as `Engine.logit_rows`
+Scorer = Callable[[list[int], int], Iterator[np.ndarray]]  # as `scoring.logit_rows`
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ class Plan:
 
 
 def plan_buffers(nodes: list[Node]) -> Plan:
-    last_use = {x: index for index, node in enumerate(nodes) for x in node.inputs if isinstance(x, Tensor)}
+    last_use = {x: index for index, node in enumerate(nodes) for x in node.tensors}
     places: dict[Tensor, range] = {}
     alive: list[Tensor] = []
     for index, node in enumerate(nodes):

@@ -59,21 +59,6 @@ class Request(ABC):
         self.finish_reason = self.finish_reason or "cancelled"
 
 
-class Scoring(Request):
-    """Fills an array with the logits of a sequence's last tokens."""
-
-    def __init__(self, tokens: list[int], out: np.ndarray, reusable: bool) -> None:
-        super().__init__(tokens, len(tokens) - len(out))
-        self._out, self.reusable = out, reusable
-        self.finish_reason = None if len(out) else "length"
-
-    def read(self, logits: np.ndarray, rows: range) -> None:
-        self._out[: len(rows)], self._out = logits[rows.start : rows.stop], self._out[len(rows) :]
-        self.first_wanted += len(rows)
-        if not len(self._out):
-            self.finish_reason = "length"
-
-
 class Generation(Request):
     """Continues a prompt."""
 

@@ -8,10 +8,10 @@ from .backends.cpu.pages import in_whole_groups, page_bytes
 from .errors import Error
 from .formats.checkpoint import Checkpoint
 from .kv_cache import PAGE, UNLIMITED, CacheLayer, KVCache
-from .model import cache_layers
+from .model import Config
 from .options import whole_number
 from .progress import megabytes, notice
-from .quant import Format
+from .quant import F16, F32, Format
 
 SMALL_MODEL_BYTES = 2 << 20  # below this, a second thread, or a guess, costs more than it saves
 MOST_THREADS = 1024
@@ -26,6 +26,16 @@ class Footprint(NamedTuple):
     def of(cls, source: Checkpoint, formats: dict[str, Format]) -> "Footprint":
         weight_bytes = sum(formats[name].nbytes(tensor.shape) for name, tensor in source.tensors.items())
         return cls(weight_bytes, cache_layers(source.config, formats["layers.0.wq"].name))
+
+
+def cache_layers(config: Config, weight_format: str) -> list[CacheLayer]:
+    # Halves are as precise as any narrower weights deserve, and attention reads them twice as fast.
+    dtype = "f32" if weight_format == F32.name else "f16"
+    coarse = weight_format not in (F32.name, F16.name)
+    return [
+        CacheLayer(index, config.n_kv_heads, config.head_size, dtype, config.sliding_window, coarse)
+        for index in range(config.n_layers)
+    ]
 
 
 def choose_threads(threads: int | None, weight_bytes: int) -> int:

@@ -1,17 +1,15 @@
 """Choosing the next token from logits. With llama2.c's options, a seed gives llama2.c's text."""
 
-import math
 import os
-from dataclasses import dataclass
 
 import numpy as np
 
 from .backends.cpu.abi import NO_TOKEN, Draw
 from .errors import Error
+from .logprobs import NOT_FINITE, Logprob, log_softmax
 from .options import Options
 from .schema import Constraint
 
-NOT_FINITE = "the model computed NaN or infinity: its weights are damaged; get the file again"
 MASK_64 = 2**64 - 1
 
 
@@ -42,17 +40,16 @@ class Sampler:
         top_k = options.top_k if options.top_k < vocab_size else 0
         self._settings = vocab_size, options.temperature, top_k, options.top_p, options.min_p
         self._random = Random(options.seed)
-        self._coin = self._random.coin()
+        self._coin = self._random.coin()  # decides the next token
 
-        biases = options.logit_bias or {}
-        self._biases = (
-            (np.array(list(biases)), np.array(list(biases.values()), np.float32)) if biases else None
-        )
-        self._seen = (
-            {token for token in prompt if token < vocab_size} if options.repeat_penalty != 1 else set()
-        )
-        self._chosen: dict[int, int] = {}  # how often
-        self._own_logprobs = np.empty(0)
+        self._biases = None  # (tokens, what to add to their logits)
+        if biases := options.logit_bias:
+            self._biases = np.array(list(biases)), np.array(list(biases.values()), np.float32)
+        self._seen: set[int] = set()  # the prompt's tokens too
+        if options.repeat_penalty != 1:
+            self._seen = {token for token in prompt if token < vocab_size}
+        self._chosen: dict[int, int] = {}  # how often each token was generated
+        self._own_logprobs = np.empty(0)  # of the row being drawn from, before any option
         self.logprobs: list[Logprob] | None = None if options.logprobs is None else []
 
     def prepare(self, logits: np.ndarray, row: int) -> Draw:
@@ -89,28 +86,3 @@ class Sampler:
             scores[tokens] -= options.presence_penalty + options.frequency_penalty * counts
         if self.constraint:
             self.constraint.rule_out(scores)
-
-
-@dataclass(frozen=True)
-class Logprob:
-    """How likely the model found a token, before any sampling option."""
-
-    token: int
-    logprob: float
-    top: dict[int, float]  # the likeliest tokens in its place, in falling order
-
-    @classmethod
-    def of(cls, token: int, logprobs: np.ndarray, alternatives: int) -> "Logprob":
-        top: list[int] = []
-        if alternatives:
-            rank = max(len(logprobs) - alternatives, 0)
-            reaching = np.flatnonzero(logprobs >= np.partition(logprobs, rank)[rank]).tolist()
-            top = sorted(reaching, key=logprobs.item, reverse=True)[:alternatives]
-        return cls(token, logprobs.item(token), {other: logprobs.item(other) for other in top})
-
-
-def log_softmax(logits: np.ndarray) -> np.ndarray:
-    if not math.isfinite(largest := logits.max()):
-        raise Error(NOT_FINITE)
-    shifted = logits - largest
-    return shifted - np.log(np.exp(shifted).sum())

@@ -53,6 +53,11 @@ class Speculator:
             price.add(guessed, time.perf_counter() - began)
 
 
+def was_guessed(request: Request, chunk: Chunk) -> bool:
+    """Whether the step has already computed what follows the token that the request has just taken."""
+    return request.sequence is chunk.sequence and request.first_wanted < chunk.confirmed()
+
+
 class Price:
     """The time that a guess takes, in tokens of plain decoding. It is measured, because it runs from a
     twentieth where memory is the limit to nearly one on a slow CPU or in a large batch."""

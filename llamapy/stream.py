@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 from .chat import Conversation
 from .engine import Engine
+from .logprobs import Logprob
 from .request import Generation
-from .sampler import Logprob
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import signal
 import sys
 from argparse import Namespace
 
-from ..api import export
+from ..exporting import export
 from ..progress import megabytes
 from .common import print_report, progress_bars
 

@@ -15,7 +15,8 @@ def main(options: Namespace) -> None:
     if options.steps is None and options.max_tokens is None:
         options.max_tokens = Options.max_tokens
     with load_model(options) as model:
-        tokens, session = model.prompt_tokens(prompt), open_session(model, options.session)
+        tokens = model.prompt_tokens(prompt)
+        session = open_session(model, options.session)
         if session.messages:
             raise Error(f"{options.session}: this session holds a conversation; go on with `llamapy chat`")
         stream = model.stream(tokens, tokens_allowed(options, len(tokens)), **sampling)

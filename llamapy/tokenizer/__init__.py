@@ -3,9 +3,9 @@
 from collections.abc import Callable
 
 from .base import Tokenizer
-from .scored_bpe import TypedBPE
 from .stream import TextStream
 from .tokenizer_bin import TokenizerBin
+from .typed_bpe import TypedBPE
 from .vocabulary import TokenType, Vocabulary
 from .wrappers import HuggingFaceTokenizer, SentencePieceTokenizer
 

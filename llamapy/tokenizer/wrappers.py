@@ -10,7 +10,7 @@ from ..errors import Error
 from ..progress import notice
 from . import tokenizer_json
 from .base import Tokenizer, spelled_bytes
-from .scored_bpe import TypedBPE
+from .typed_bpe import TypedBPE
 from .vocabulary import TokenType, Vocabulary
 
 

@@ -5,6 +5,7 @@ import numpy as np
 from ...graph import Graph, Tensor
 from ...kv_cache import Batch, KVCache
 from .abi import Draw, Heads, attention_scratch, matmul_scratch
+from .adapting import optimized
 from .draws import DrawMemory
 from .lowering import Program
 from .step import StepMemory
@@ -17,7 +18,7 @@ class CpuBackend:
     def __init__(self, graph: Graph, result: Tensor, batch: Batch, kv_cache: KVCache, threads: int) -> None:
         self._step = StepMemory(batch, kv_cache)
         self.pages = self._step.pages
-        program = Program(graph.nodes, self._step)
+        program = Program(optimized(graph.nodes), self._step)
         heads = [x for call in program.calls for x in call.arguments if isinstance(x, Heads)]
         self._draws = DrawMemory(program.array(result))
         columns = [node.inputs[0].width for node in graph.nodes if node.operation == "matmul"]

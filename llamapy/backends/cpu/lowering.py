@@ -1,6 +1,5 @@
 """From a graph to a program: which kernels compute each node, and how their work is cut into jobs."""
 
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
@@ -12,10 +11,9 @@ import numpy as np
 from ...graph import Node, Tensor
 from ...kv_cache import Batch
 from ...planner import plan_buffers
-from ...quant import BF16, BLOCK, Format, Matrix, aligned_zeros, padded
-from .abi import Rows, Tiles, activation_words
+from ...quant import BLOCK, Matrix, aligned_zeros, padded
+from .abi import Rows, Tiles
 from .step import StepMemory
-from .target import current_target
 
 ROWS_PER_JOB = 8  # for the operations that treat each token on its own
 ACTIVATION_BYTES_PER_JOB = 256 << 10  # a matmul job's tokens should stay in the L2 cache
@@ -41,61 +39,17 @@ def constant(count: int) -> np.ndarray:
     return np.array([count], np.int64)
 
 
-def adapt(nodes: list[Node]) -> list[Node]:
-    """The same computation in the steps that the kernels take."""
-    readers = Counter(x for node in nodes for x in node.inputs if isinstance(x, Tensor))
-    rounded: dict[tuple[Any, ...], Tensor] = {}
-    adapted: list[Node] = []
-    for node in nodes:
-        match node.operation, node.inputs:
-            case "matmul", (x, weight, bias):
-                if rounding := _rounding(x, weight.format):  # once, for all the matmuls that read x
-                    if rounding.inputs not in rounded:
-                        rounded[rounding.inputs] = rounding.output
-                        adapted.append(rounding)
-                    x = rounded[rounding.inputs]
-                # With a stride of 0, every token adds the same row.
-                addend = None if bias is None else Rows(_padded_floats(bias), len(bias), 0)
-                node = Node("matmul", node.output, (x, weight, addend))
-            case "rmsnorm", (x, weight, _) if len(weight) < x.width:
-                node = Node("rmsnorm_heads", node.output, (*node.inputs, len(weight)))
-            case "add", (addend, product) if _is_plain_matmul(adapted[-1], product) and readers[product] == 1:
-                node = Node("matmul", node.output, (*adapted.pop().inputs[:2], addend))
-            case "attention", (q, k, v, cache, batch):
-                heads = q.width // cache.head_size
-                partials = Tensor(heads * (padded(cache.head_size) + 2))
-                adapted.append(Node("attend", partials, (q, k, v, cache, batch)))
-                node = Node("combine", node.output, (partials, cache, batch))
-        adapted.append(node)
-    return adapted
-
-
-def _rounding(x: Tensor, format: Format) -> Node | None:
-    """What makes activations fit to be multiplied by weights of that format, unless they are."""
-    if format.quantized:
-        words = padded(x.width) // BLOCK * activation_words(format.run)
-        return Node("quantize_activations", Tensor(words, x.wanted_only), (x, format.zero_point, format.run))
-    if format is BF16 and current_target().multiplies_bf16:
-        return Node("narrow_activations", Tensor(padded(x.width) // 2, x.wanted_only), (x,))
-    return None
-
-
-def _is_plain_matmul(node: Node, output: Tensor) -> bool:
-    return node.operation == "matmul" and node.output is output and node.inputs[2] is None
-
-
 class Program:
-    """The calls that compute a graph, and the arena that its tensors live in."""
+    """The calls that compute some nodes from `adapting.py`, and the arena that their tensors live in."""
 
     def __init__(self, nodes: list[Node], step: StepMemory) -> None:
-        nodes = adapt(nodes)
         self._step, self._plan = step, plan_buffers(nodes)
         self._arena = aligned_zeros(self._plan.size * step.capacity * 4).view(np.float32)
         self.calls: list[Call] = []
         reading: list[range] = []  # by the calls since the last wait, which may all run at once
         writing: list[range] = []
         for node in nodes:
-            reads = [self._plan.places[x] for x in node.inputs if isinstance(x, Tensor)]
+            reads = [self._plan.places[x] for x in node.tensors]
             writes = [self._plan.places[node.output]]
             first, *others = self._lower(node)
             first.waits = _overlap(reads, writing) or _overlap(writes, reading + writing)
@@ -115,7 +69,11 @@ class Program:
         out, *inputs = arguments = tuple(map(self._argument, (node.output, *node.inputs)))
         rows = step.wanted_count if node.output.wanted_only else step.token_count
         match operation, node.inputs:
-            case "matmul", (x, weight, _):
+            case "matmul", (x, weight, addend):
+                if isinstance(
+                    addend, np.ndarray
+                ):  # a bias. With a stride of 0, every token adds the same row
+                    arguments = *arguments[:3], Rows(arguments[3], len(addend), 0)
                 tokens_per_job = padded(max(1, ACTIVATION_BYTES_PER_JOB // (4 * x.width)), WHOLE_TILES)
                 tiles = constant(padded(weight.shape[0]) // BLOCK)
                 yield Call(f"matmul-{weight.format.name}", operation, arguments, rows, tokens_per_job, tiles)

@@ -19,6 +19,7 @@ from ....kv_cache import PAGE
 from ....quant import BLOCK
 from ..abi import LARGEST_CACHED, MOST_QUERIES, SEGMENT, Floats, Heads, Ints, Job, Rows, Span, Step, Words
 from .language import as_floats, as_halves, as_words, inline, prefetch, prefetch_to_l2, read, round_up, row
+from .operators import clear_padding
 from .simd import (
     FLOAT_TILE_ROWS,
     TILE_LANES,
@@ -223,7 +224,7 @@ def combine(job: Job, out: Rows, partials: Rows, heads: Heads, step: Step) -> No
     """Fold each token's pieces, and divide by the total weight."""
     size, pieces = heads.padded_size, step.pieces[0]
     for token in range(job.first, job.last):
-        store(row(out, token) + (out.stride - BLOCK), zeros(1, BLOCK))  # the padding
+        clear_padding(out, token)
         for head in range(heads.kv_heads * heads.group):
             result = partial_result(partials, heads, token * pieces, head)
             for piece in range(1, min(pieces, step.slots[token] // SEGMENT + 1)):

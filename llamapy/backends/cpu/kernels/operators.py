@@ -1,4 +1,8 @@
-"""The operations that treat each token on its own. `graph.py` has their formulas."""
+"""The operations that treat each token on its own. `graph.py` has their formulas.
+
+A `Job` is the tokens that one thread is to do. `row(x, token)` points to a token's floats, and
+`load(pointer, BLOCK)` takes 32 of them into a vector, on which arithmetic works as in NumPy.
+"""
 
 import math
 
@@ -6,7 +10,7 @@ from numba import float32
 
 from ....quant import BLOCK
 from ..abi import Floats, Job, Rows, Step
-from .language import row
+from .language import inline, row
 from .simd import exp, fma, load, scalar, sqrt, store, sum_lanes, zeros
 
 
@@ -21,21 +25,26 @@ def rmsnorm(job: Job, out: Rows, x: Rows, weight: Floats, epsilon: float) -> Non
             store(row(out, token) + i, load(row(x, token) + i, BLOCK) * scale * load(weight + i, BLOCK))
 
 
-def rmsnorm_heads(job: Job, out: Rows, x: Rows, weight: Floats, epsilon: float, head_size: int) -> None:
-    whole = head_size // BLOCK * BLOCK  # past a head's end lies the next head, where `rmsnorm` has zeros
+def rotations(job: Job, out: Rows, frequencies: Floats, magnitude: float, step: Step) -> None:
     for token in range(job.first, job.last):
-        store(row(out, token) + (out.stride - BLOCK), zeros(1, BLOCK))  # the padding
+        clear_padding(out, token)
+        turns = row(out, token)
+        for pair in range(out.width // 2):
+            angle = float32(step.positions[token]) * frequencies[pair]
+            turns[2 * pair], turns[2 * pair + 1] = magnitude * math.cos(angle), magnitude * math.sin(angle)
+
+
+def rope(job: Job, out: Rows, x: Rows, rotations: Rows) -> None:
+    head_size = rotations.width
+    for token in range(job.first, job.last):
+        clear_padding(out, token)
+        turns = row(rotations, token)
         for head in range(x.width // head_size):
-            source, normed = row(x, token) + head * head_size, row(out, token) + head * head_size
-            squares = zeros(1, BLOCK)
-            for i in range(0, whole, BLOCK):
-                squares = fma(load(source + i, BLOCK), load(source + i, BLOCK), squares)
-            total = sum_lanes(squares)
-            for i in range(whole, head_size):
-                total = total + source[i] * source[i]
-            scale = scalar(1.0 / sqrt(total / head_size + epsilon))
-            for i in range(head_size):
-                normed[i] = source[i] * scale * weight[i]
+            source, turned = row(x, token) + head * head_size, row(out, token) + head * head_size
+            for pair in range(head_size // 2):
+                a, b = source[2 * pair], source[2 * pair + 1]
+                cos, sin = turns[2 * pair], turns[2 * pair + 1]
+                turned[2 * pair], turned[2 * pair + 1] = a * cos - b * sin, a * sin + b * cos
 
 
 def add(job: Job, out: Rows, a: Rows, b: Rows) -> None:
@@ -49,29 +58,31 @@ def swiglu(job: Job, out: Rows, gate: Rows, up: Rows) -> None:
         store(out.data + i, g / (1.0 + exp(0.0 - g)) * load(up.data + i, BLOCK))
 
 
-def rotations(job: Job, out: Rows, frequencies: Floats, magnitude: float, step: Step) -> None:
-    for token in range(job.first, job.last):
-        turns = row(out, token)
-        store(turns + (out.stride - BLOCK), zeros(1, BLOCK))  # the padding
-        for pair in range(out.width // 2):
-            angle = float32(step.positions[token]) * frequencies[pair]
-            turns[2 * pair], turns[2 * pair + 1] = magnitude * math.cos(angle), magnitude * math.sin(angle)
-
-
-def rope(job: Job, out: Rows, x: Rows, rotations: Rows) -> None:
-    head_size = rotations.width
-    for token in range(job.first, job.last):
-        turns = row(rotations, token)
-        store(row(out, token) + (out.stride - BLOCK), zeros(1, BLOCK))  # the padding
-        for head in range(x.width // head_size):
-            source, turned = row(x, token) + head * head_size, row(out, token) + head * head_size
-            for pair in range(head_size // 2):
-                a, b = source[2 * pair], source[2 * pair + 1]
-                cos, sin = turns[2 * pair], turns[2 * pair + 1]
-                turned[2 * pair], turned[2 * pair + 1] = a * cos - b * sin, a * sin + b * cos
-
-
 def keep_wanted(job: Job, out: Rows, x: Rows, step: Step) -> None:
     for kept in range(job.first, job.last):
         for i in range(0, x.stride, BLOCK):
             store(row(out, kept) + i, load(row(x, step.wanted[kept]) + i, BLOCK))
+
+
+def rmsnorm_heads(job: Job, out: Rows, x: Rows, weight: Floats, epsilon: float, head_size: int) -> None:
+    """`rmsnorm` for each head on its own."""
+    whole = head_size // BLOCK * BLOCK  # past a head's end lies the next head, where `rmsnorm` has zeros
+    for token in range(job.first, job.last):
+        clear_padding(out, token)
+        for head in range(x.width // head_size):
+            source, normed = row(x, token) + head * head_size, row(out, token) + head * head_size
+            squares = zeros(1, BLOCK)
+            for i in range(0, whole, BLOCK):
+                squares = fma(load(source + i, BLOCK), load(source + i, BLOCK), squares)
+            total = sum_lanes(squares)
+            for i in range(whole, head_size):
+                total = total + source[i] * source[i]
+            scale = scalar(1.0 / sqrt(total / head_size + epsilon))
+            for i in range(head_size):
+                normed[i] = source[i] * scale * weight[i]
+
+
+@inline
+def clear_padding(out: Rows, token: int) -> None:
+    """Other kernels read whole vectors, so a row must end in zeros. Its values are written after this."""
+    store(row(out, token) + (out.stride - BLOCK), zeros(1, BLOCK))

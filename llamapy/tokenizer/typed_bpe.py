@@ -1,0 +1,55 @@
+"""Scored BPE for a vocabulary that says which of its tokens are special, as GGUF's do."""
+
+import json
+from collections.abc import Iterable
+
+from ..errors import Error
+from .base import any_of, spelled_bytes
+from .scored_bpe import ScoredBPE
+from .vocabulary import SPECIAL, TokenType, Vocabulary
+
+
+class TypedBPE(ScoredBPE):
+    """Special tokens are found first. Each text between them is encoded on its own, as
+    llama.cpp does."""
+
+    kind = "vocabulary.json"
+
+    def __init__(self, data: bytes) -> None:
+        stored = json.loads(data)
+        lists = stored["spellings"], stored["types"], stored["scores"]
+        self._vocabulary = vocabulary = Vocabulary(*lists, adds_space=bool(stored["adds_space"]))
+        pieces, scores = [spelling.replace("▁", " ") for spelling in vocabulary.spellings], vocabulary.scores
+        if not (scores and all(type(score) is float and abs(score) <= 3.4028235e38 for score in scores)):
+            raise Error("the tokenizer's scores are damaged")
+        if not all(type(kind) is int and 0 <= kind <= TokenType.BYTE for kind in vocabulary.types):
+            raise Error("the tokenizer's token types are damaged")
+        super().__init__(data, pieces, scores)
+        self._ids |= {pieces[token]: token for token in vocabulary.ids(TokenType.NORMAL).values()}
+        self.adds_space = vocabulary.adds_space
+        self._special = vocabulary.ids(*SPECIAL)
+        self._finders = {True: any_of(self._special), False: any_of(vocabulary.ids(TokenType.ADDED))}
+
+    @classmethod
+    def of(cls, vocabulary: Vocabulary) -> "TypedBPE":
+        stored = {key: value for key, value in vars(vocabulary).items() if value is not None}
+        return cls(json.dumps(stored, ensure_ascii=False).encode())
+
+    def _encode(self, text: str, control_tokens: bool) -> list[int]:
+        tokens = []
+        for index, part in enumerate(self._finders[control_tokens].split(text)):
+            tokens += [self._special[part]] if index % 2 else super()._encode(part.replace("▁", " "), False)
+        return tokens
+
+    def _special_ids(self) -> Iterable[int]:
+        return self._special.values()
+
+    def piece(self, token: int) -> bytes:
+        silent = self._vocabulary.types[token] in (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.UNUSED)
+        return b"" if silent else spelled_bytes(self.spelling(token))
+
+    def spelling(self, token: int) -> str:
+        return self._vocabulary.spellings[token]
+
+    def vocabulary(self) -> Vocabulary:
+        return self._vocabulary
