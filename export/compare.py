@@ -15,17 +15,12 @@ import torch
 from model import ModelArgs, Transformer
 
 import llamapy
-from llamapy.backends.cpu.backend import CpuBackend
 from llamapy.cli.arguments import Parser
 from llamapy.formats import pickles
 from llamapy.formats.checkpoint import Checkpoint
 from llamapy.formats.locate import open_checkpoint
 from llamapy.formats.naming import META
-from llamapy.graph import Graph
-from llamapy.kv_cache import Batch, Chunk, KVCache, Sequence
-from llamapy.model import RunState, forward
 from llamapy.progress import printable
-from llamapy.resources import cache_layers
 
 PROMPT = "Once upon a time, there was a little girl who lived in a house at the edge of a forest."
 
@@ -74,20 +69,12 @@ def pytorch_stages(source: Checkpoint, tokens: list[int]) -> list[np.ndarray]:
 
 
 def llamapy_stages(model: llamapy.Model, tokens: list[int]) -> list[np.ndarray]:
-    """Later tensors reuse a layer's memory, so each stage comes from running the graph up to there."""
-    graph, sequence, count = Graph(), Sequence(tokens), len(tokens)
-    cache = KVCache(cache_layers(model.config, model.weights.layers[0].wq.format.name))
-    cache.reserve(sequence, count)
-    state = RunState(Batch(count, [Chunk(sequence, 0, count, range(count))]), cache)
-    forward(graph, model.config, model.weights, state)
-    residuals = [index for index, node in enumerate(graph.nodes) if node.operation == "add"]  # two in a layer
-    stages = []
-    for last in 0, *residuals[1::2], len(graph.nodes) - 1:
-        nodes = graph.nodes[: last + 1]
-        backend = CpuBackend(Graph(nodes), nodes[-1].output, state.batch, state.kv_cache, model.threads)
-        stages.append(backend.run().copy())
-        backend.close()
-    return stages
+    """The embedding, each layer's last node, and the logits."""
+    stages = {}
+    for node, values in model.trace(tokens):
+        if node.layer is not None or node.name in ("embed", "classifier"):
+            stages[node.name if node.layer is None else node.layer] = values
+    return list(stages.values())
 
 
 def compare(options: argparse.Namespace) -> None:

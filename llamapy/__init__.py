@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from .perplexity import Perplexity
     from .sequences import Cache, Entry
     from .stream import Completion, Stream
+    from .tracing import Trace
 
 _HOMES = {"Logprob": "logprobs", "Entry": "sequences", "export": "exporting"}  # `api` has the others
 
@@ -26,6 +27,7 @@ __all__ = [
     "Perplexity",
     "Session",
     "Stream",
+    "Trace",
     "export",
     "load",
 ]

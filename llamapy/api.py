@@ -16,7 +16,9 @@ from .errors import Error
 from .formats import llama2c
 from .formats.checkpoint import Checkpoint
 from .formats.locate import PathLike, open_checkpoint, open_draft
+from .graph import Graph
 from .guessers import Drafting, DraftModel, Guesser, Lookup
+from .labels import labelled
 from .options import OPTION_NAMES, Options, whole_number
 from .perplexity import Perplexity, cut_into_windows, measure
 from .progress import Progress, no_progress
@@ -29,6 +31,7 @@ from .sequences import Cache
 from .stream import Completion, Stream
 from .tokenizer import TextStream
 from .tokenizer.base import checked_ids
+from .tracing import Trace
 
 if TYPE_CHECKING:
     from .template import ChatTemplate
@@ -211,6 +214,15 @@ class Model:
         """float32, (len(token_ids), vocab_size): row i scores the token that follows the first i + 1."""
         tokens = self._checked(token_ids)
         return score(self._open_engine(), tokens, len(tokens))
+
+    @property
+    def graph(self) -> Graph:
+        """What `forward` recorded, with a name for each node."""
+        return labelled(self._open_engine().graph, self.weights)
+
+    def trace(self, prompt: Prompt) -> Trace:
+        """Run the graph on a prompt one node at a time. Yields each node with its output."""
+        return Trace(self.graph, self.prompt_tokens(prompt), self._open_engine().cache.layers, self.threads)
 
     def perplexity(
         self,

@@ -18,7 +18,7 @@ from .formats.diagnose import about
 from .formats.targets import TARGETS
 from .model import TransformerWeights
 from .progress import Progress, megabytes, notice
-from .quant import BF16, BLOCK, F16, F32, FORMATS, Q4_0, Q8_0, Format, Matrix, aligned_zeros
+from .quant import BF16, BLOCK, F16, F32, FORMATS, Q4_0, Q8_0, Format, Matrix, aligned_zeros, tile
 
 MOST_THREADS = 8  # more would only wait for the disk, or for the interpreter
 
@@ -99,6 +99,11 @@ def encode(values: np.ndarray, format: Format) -> np.ndarray:
     if not fits:
         raise Error("it holds NaN, infinity, or a value too large for the format")
     return rows.view(np.uint8)
+
+
+def matrix_of(values: np.ndarray, format: Format = F32) -> Matrix:
+    """(outputs, inputs) numbers, as weights that the kernels can read."""
+    return Matrix(format, values.shape, tile(format, encode(values.astype(np.float32), format)))
 
 
 def _float_type(format: Format) -> type:

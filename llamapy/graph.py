@@ -4,6 +4,7 @@ Calling one computes nothing: it checks the shapes and records a node. A back en
 at every step, for whatever the batch then holds.
 """
 
+import sys
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,12 +22,23 @@ class Tensor:
     width: int
     wanted_only: bool = False  # has rows just for the tokens that want logits
 
+    @property
+    def shape(self) -> str:
+        return f"({'wanted' if self.wanted_only else 'tokens'}, {self.width})"
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Node:
     operation: str
     output: Tensor
     inputs: tuple[Any, ...]  # tensors, weights and settings, in the order of the operation's parameters
+    # For readers only.
+    line: int = 0  # of the code that recorded it
+    name: str = ""
+    layer: int | None = None
+
+    def __repr__(self) -> str:
+        return f"{self.name or 'node'}: {self.operation} -> {self.output.shape}"
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -37,6 +49,14 @@ class Node:
 @dataclass
 class Graph:
     nodes: list[Node] = field(default_factory=list)
+
+    def input(self, values: np.ndarray) -> Tensor:
+        """out = values, whatever they are when the graph runs"""
+        fits = (
+            values.ndim == 2 and values.size > 0 and values.dtype == np.float32 and values.flags.c_contiguous
+        )
+        _check(fits, "an input must be a contiguous (tokens, width) array of float32")
+        return self._record("input", Tensor(values.shape[1]), values)
 
     def embed(self, table: Matrix, batch: Batch) -> Tensor:
         """out[t] = table[token of t]"""
@@ -89,7 +109,7 @@ class Graph:
         return self._record("keep_wanted", Tensor(x.width, wanted_only=True), x, batch)
 
     def _record(self, operation: str, output: Tensor, *inputs: Any) -> Tensor:
-        self.nodes.append(Node(operation, output, inputs))
+        self.nodes.append(Node(operation, output, inputs, line=sys._getframe(2).f_lineno))
         return output
 
 

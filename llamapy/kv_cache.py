@@ -69,6 +69,12 @@ class Batch:
     capacity: int
     chunks: list[Chunk] = field(default_factory=list)
 
+    @classmethod
+    def of(cls, sequence: Sequence) -> "Batch":
+        """A whole sequence, with every token's logits wanted."""
+        count = len(sequence.tokens)
+        return cls(count, [Chunk(sequence, 0, count, range(count))])
+
 
 @dataclass(frozen=True)
 class CacheLayer:

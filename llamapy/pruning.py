@@ -34,5 +34,6 @@ def keep_wanted_early(nodes: list[Node]) -> list[Node]:
         elif node is not keep:
             pruned.append(node)
             if node.output in kept:
-                pruned.append(Node("keep_wanted", kept[node.output], (node.output, batch)))
+                moved = replace(keep, output=kept[node.output], inputs=(node.output, batch))
+                pruned.append(replace(moved, name=f"{node.name}_wanted", layer=node.layer))
     return pruned

@@ -9,15 +9,11 @@ from support import random_blocks
 from llamapy import Error
 from llamapy.backends.cpu.backend import CpuBackend
 from llamapy.backends.cpu.target import current_target
-from llamapy.convert import encode
+from llamapy.convert import encode, matrix_of
 from llamapy.formats.targets import DTYPES
 from llamapy.graph import Graph
-from llamapy.kv_cache import Batch, CacheLayer, Chunk, KVCache, Sequence
-from llamapy.quant import F32, FORMATS, Matrix, padded, tile, untile
-
-
-def matrix(values, format=F32):
-    return Matrix(format, values.shape, tile(format, encode(values.astype(np.float32), format)))
+from llamapy.kv_cache import Batch, CacheLayer, KVCache, Sequence
+from llamapy.quant import FORMATS, Matrix, padded, tile, untile
 
 
 def random_matrix(format, rows, columns):
@@ -35,12 +31,12 @@ def compute(*arguments, **options):
 
 
 def build(define, *inputs, cache=None, threads=2):
-    """A back end for `define(graph, batch, *tensors)` on arrays, which go in as embedding tables."""
+    """A back end for `define(graph, batch, *tensors)` on arrays."""
     cache, count = KVCache([cache or CacheLayer(0, 1, 2, "f32")]), len(inputs[0])
     sequence = Sequence(list(range(count)))
-    graph, batch = Graph(), Batch(count, [Chunk(sequence, 0, count, range(count))])
+    graph, batch = Graph(), Batch.of(sequence)
     cache.reserve(sequence, count)
-    result = define(graph, batch, *(graph.embed(matrix(x), batch) for x in inputs))
+    result = define(graph, batch, *(graph.input(np.ascontiguousarray(x, np.float32)) for x in inputs))
     return CpuBackend(graph, result, batch, cache, threads)
 
 
@@ -174,7 +170,7 @@ def test_rmsnorm_of_each_head(instruction_set, size):
 
 def test_a_bias_and_a_residual_are_both_added():
     x, weight, bias = normal(13, 40), normal(40, 40), normal(40)
-    result = compute(lambda g, _, x: g.add(x, g.matmul(x, matrix(weight), bias)), x)
+    result = compute(lambda g, _, x: g.add(x, g.matmul(x, matrix_of(weight), bias)), x)
     np.testing.assert_allclose(result, x + x @ weight.T + bias, atol=1e-4)
 
 
@@ -189,7 +185,7 @@ def test_a_product_with_two_readers_is_not_fused_away():
     x, weight = normal(5, 40), normal(40, 40)
 
     def define(g, _, x):
-        product = g.matmul(x, matrix(weight))
+        product = g.matmul(x, matrix_of(weight))
         return g.add(g.add(x, product), product)
 
     np.testing.assert_allclose(compute(define, x), x + 2 * x @ weight.T, atol=1e-4)
@@ -215,4 +211,4 @@ def test_untile_is_the_inverse_of_tile(name):
 @pytest.mark.parametrize(("name", "value"), [("q8_0", np.nan), ("q4_0", np.inf), ("q8_0", 1e9), ("f16", 1e5)])
 def test_weights_that_a_format_cannot_hold_are_refused(name, value):
     with pytest.raises(Error, match="too large"):
-        matrix(np.full((2, 2), value), FORMATS[name])
+        matrix_of(np.full((2, 2), value), FORMATS[name])

@@ -25,14 +25,14 @@ def in_kernel_steps(nodes: list[Node]) -> list[Node]:
             case "matmul", (x, weight, bias) if rounding := _rounding(x, weight.format):
                 if rounding.inputs not in rounded:  # once, for all the matmuls that read x
                     rounded[rounding.inputs] = rounding.output
-                    steps.append(rounding)
+                    steps.append(replace(rounding, name=f"{node.name}_input", layer=node.layer))
                 node = replace(node, inputs=(rounded[rounding.inputs], weight, bias))
             case "rmsnorm", (x, weight, _) if len(weight) < x.width:
                 node = replace(node, operation="rmsnorm_heads", inputs=(*node.inputs, len(weight)))
             case "attention", (q, _, _, cache, batch):
                 heads = q.width // cache.head_size
                 partials = Tensor(heads * (padded(cache.head_size) + 2))
-                steps.append(Node("attend", partials, node.inputs))
+                steps.append(replace(node, operation="attend", output=partials, name=f"{node.name}_parts"))
                 node = replace(node, operation="combine", inputs=(partials, cache, batch))
         steps.append(node)
     return steps

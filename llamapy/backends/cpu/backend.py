@@ -4,11 +4,11 @@ import numpy as np
 
 from ...graph import Graph, Tensor
 from ...kv_cache import Batch, KVCache
-from .abi import Draw, Heads, attention_scratch, matmul_scratch
+from .abi import Draw
 from .adapting import optimized
 from .draws import DrawMemory
 from .lowering import Program
-from .step import StepMemory
+from .step import StepMemory, blank_batch
 from .team import ThreadTeam
 
 FORWARD, SAMPLE = 0, 1  # the team's programs
@@ -19,15 +19,16 @@ class CpuBackend:
         self._step = StepMemory(batch, kv_cache)
         self.pages = self._step.pages
         program = Program(optimized(graph.nodes), self._step)
-        heads = [x for call in program.calls for x in call.arguments if isinstance(x, Heads)]
         self._draws = DrawMemory(program.array(result))
-        columns = [node.inputs[0].width for node in graph.nodes if node.operation == "matmul"]
-        scratch = max(
-            [self._draws.scratch_floats, *map(attention_scratch, heads), *map(matmul_scratch, columns)]
-        )
+        scratch = max(program.scratch_floats, self._draws.scratch_floats)
         self._team = ThreadTeam([program.calls, [self._draws.call]], threads, scratch)
         self._result = program.array(result)[:, : result.width]
         self._rows = self._step.wanted_count if result.wanted_only else self._step.token_count
+
+    @classmethod
+    def for_inputs(cls, graph: Graph, result: Tensor, threads: int = 1) -> "CpuBackend":
+        """For a graph that starts from an `input`, and uses neither tokens nor a cache."""
+        return cls(graph, result, *blank_batch(len(graph.nodes[0].inputs[0])), threads)
 
     def run(self) -> np.ndarray:
         """The result for what the batch now holds, valid until the next run.

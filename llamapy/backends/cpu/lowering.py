@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from ...errors import Error
 from ...graph import Node, Tensor
 from ...kv_cache import Batch
 from ...planner import plan_buffers
 from ...quant import BLOCK, Matrix, aligned_zeros, padded
-from .abi import Rows, Tiles
+from .abi import Rows, Tiles, attention_scratch, matmul_scratch
 from .step import StepMemory
 
 ROWS_PER_JOB = 8  # for the operations that treat each token on its own
@@ -46,6 +47,8 @@ class Program:
         self._step, self._plan = step, plan_buffers(nodes)
         self._arena = aligned_zeros(self._plan.size * step.capacity * 4).view(np.float32)
         self.calls: list[Call] = []
+        self.ends: dict[Tensor, int] = {}  # after how many calls each tensor is ready
+        self.scratch_floats = 0  # that each thread needs
         reading: list[range] = []  # by the calls since the last wait, which may all run at once
         writing: list[range] = []
         for node in nodes:
@@ -55,6 +58,7 @@ class Program:
             first.waits = _overlap(reads, writing) or _overlap(writes, reading + writing)
             reading, writing = (reads, writes) if first.waits else (reading + reads, writing + writes)
             self.calls += [first, *others]
+            self.ends[node.output] = len(self.calls)
         for call, following in pairwise(call for call in self.calls if call.kernel == "matmul"):
             tiles, count = following.arguments[2].data, int(following.parts[0])
             call.next_tiles = tiles, count, len(tiles) // count
@@ -66,6 +70,9 @@ class Program:
 
     def _lower(self, node: Node) -> Iterator[Call]:
         step, operation = self._step, node.operation
+        if operation == "input":
+            yield self._copy(node.output, *node.inputs)
+            return
         out, *inputs = arguments = tuple(map(self._argument, (node.output, *node.inputs)))
         rows = step.wanted_count if node.output.wanted_only else step.token_count
         match operation, node.inputs:
@@ -75,6 +82,7 @@ class Program:
                 ):  # a bias. With a stride of 0, every token adds the same row
                     arguments = *arguments[:3], Rows(arguments[3], len(addend), 0)
                 tokens_per_job = padded(max(1, ACTIVATION_BYTES_PER_JOB // (4 * x.width)), WHOLE_TILES)
+                self.scratch_floats = max(self.scratch_floats, matmul_scratch(weight.shape[1]))
                 tiles = constant(padded(weight.shape[0]) // BLOCK)
                 yield Call(f"matmul-{weight.format.name}", operation, arguments, rows, tokens_per_job, tiles)
             case "embed", (table, _):
@@ -84,6 +92,7 @@ class Program:
             case "attend", (query, _, _, cache, _):
                 q, k, v, _, batch = inputs
                 library, heads = f"attention-{step.pages.precision}", step.pages.heads(cache, query.width)
+                self.scratch_floats = max(self.scratch_floats, attention_scratch(heads))
                 yield Call(
                     library, "remember", (k, v, heads, batch), step.span_count, 1, constant(cache.kv_heads)
                 )
@@ -99,6 +108,12 @@ class Program:
                 yield Call("bf16", operation, arguments, rows, ROWS_PER_JOB, constant(1))
             case _:
                 yield Call("common", operation, arguments, rows, ROWS_PER_JOB, constant(1))
+
+    def _copy(self, out: Tensor, values: np.ndarray) -> Call:
+        if len(values) != self._step.capacity:
+            raise Error(f"an input has {len(values)} rows, but the batch holds {self._step.capacity} tokens")
+        arguments = self._argument(out), Rows(values, out.width, out.width)
+        return Call("common", "copy", arguments, self._step.token_count, ROWS_PER_JOB, constant(1))
 
     def _argument(self, operand: Any) -> Any:
         """An operand as kernels take it."""

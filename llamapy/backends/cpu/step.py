@@ -4,9 +4,14 @@ from array import array
 
 import numpy as np
 
-from ...kv_cache import Batch, KVCache
+from ...kv_cache import Batch, CacheLayer, KVCache, Sequence
 from .abi import SEGMENT, SPAN, Step
 from .pages import PageMemory
+
+
+def blank_batch(rows: int) -> tuple[Batch, KVCache]:
+    """One that only says how many rows there are. Its cache never gets a page."""
+    return Batch.of(Sequence([0] * rows)), KVCache([CacheLayer(0, 1, 2, "f32")])
 
 
 class StepMemory:

@@ -24,6 +24,7 @@ def entry_points(library: str) -> list[Callable[..., Any]]:
                 operators.rotations,
                 operators.rope,
                 operators.keep_wanted,
+                operators.copy,
                 quantize.quantize_activations,
                 sampling.sample,
             ]

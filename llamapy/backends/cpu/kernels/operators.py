@@ -64,6 +64,13 @@ def keep_wanted(job: Job, out: Rows, x: Rows, step: Step) -> None:
             store(row(out, kept) + i, load(row(x, step.wanted[kept]) + i, BLOCK))
 
 
+def copy(job: Job, out: Rows, x: Rows) -> None:
+    for token in range(job.first, job.last):
+        clear_padding(out, token)
+        for i in range(x.width):
+            row(out, token)[i] = row(x, token)[i]
+
+
 def rmsnorm_heads(job: Job, out: Rows, x: Rows, weight: Floats, epsilon: float, head_size: int) -> None:
     """`rmsnorm` for each head on its own."""
     whole = head_size // BLOCK * BLOCK  # past a head's end lies the next head, where `rmsnorm` has zeros
