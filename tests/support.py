@@ -184,6 +184,12 @@ def mean_kl(reference, logits):
     return (np.exp(p) * (p - q)).sum(axis=1).mean()
 
 
+def rounded_to_int8(x):
+    blocks = np.pad(x, [(0, 0), (0, -x.shape[1] % 32)]).reshape(len(x), -1, 32)
+    scales = np.abs(blocks).max(axis=2, keepdims=True).astype(np.float64) / 127
+    return (np.rint(blocks / scales) * scales).reshape(len(x), -1)[:, : x.shape[1]]
+
+
 def random_tokens(count, vocab_size=256, seed=0):
     return np.random.default_rng(seed).integers(vocab_size, size=count).tolist()
 

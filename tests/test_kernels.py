@@ -4,7 +4,7 @@ import gguf
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
-from support import random_blocks
+from support import random_blocks, rounded_to_int8
 
 from llamapy import Error
 from llamapy.backends.cpu.backend import CpuBackend
@@ -47,12 +47,6 @@ def normal(*shape, seed=0):
 def in_bf16(x):
     """Rounded, if this CPU multiplies in it."""
     return x.astype(bfloat16).astype(np.float32) if current_target().multiplies_bf16 else x
-
-
-def rounded_to_int8(x):
-    blocks = np.pad(x, [(0, 0), (0, -x.shape[1] % 32)]).reshape(len(x), -1, 32)
-    scales = np.abs(blocks).max(axis=2, keepdims=True).astype(np.float64) / 127
-    return (np.rint(blocks / scales) * scales).reshape(len(x), -1)[:, : x.shape[1]]
 
 
 @pytest.mark.parametrize("name", FORMATS)

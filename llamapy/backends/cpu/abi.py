@@ -17,6 +17,7 @@ from ...quant import BLOCK, padded
 Floats = Annotated[Any, "float32"]
 Halves = Annotated[Any, "uint16"]
 Bytes = Annotated[Any, "uint8"]
+SignedBytes = Annotated[Any, "int8"]
 Words = Annotated[Any, "int32"]
 Ints = Annotated[Any, "int64"]
 
@@ -49,6 +50,20 @@ class Tiles(NamedTuple):
 
     data: Bytes
     blocks: int  # in each tile
+
+
+class PlainInt4(NamedTuple):
+    """Weights row by row, for the ladder's scalar rungs."""
+
+    codes: Bytes  # (rows, blocks, 16)
+    scales: Floats  # (rows, blocks)
+
+
+class PlainInt8(NamedTuple):
+    """Their activations."""
+
+    codes: SignedBytes  # (tokens, blocks, 32)
+    scales: Floats  # (tokens, blocks)
 
 
 def matmul_scratch(columns: int) -> int:

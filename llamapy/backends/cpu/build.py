@@ -4,6 +4,7 @@ Every entry point gets the same C signature, `int64 f(int64 *arguments, first, l
 where the last four are the `Job` of a kernel that takes one.
 """
 
+import re
 import sys
 from collections.abc import Callable
 from itertools import count
@@ -22,8 +23,8 @@ RAISED = "a_kernel_can_raise"
 C_LIBRARY = {"cosf", "sinf"}  # all that kernels may call, besides LLVM's intrinsics
 
 
-def build(functions: list[Callable[..., Any]]) -> bytes:
-    machine = current_target().machine()
+def optimized(functions: list[Callable[..., Any]], scalar: bool = False) -> llvm.ModuleRef:
+    """The loops of `scalar` functions stay as they are written: neither vectorised nor unrolled."""
     module, *others = (_with_c_signature(function) for function in functions)
     for other in others:
         module.link_in(other)
@@ -31,14 +32,24 @@ def build(functions: list[Callable[..., Any]]) -> bytes:
     for symbol in (*module.functions, *module.global_variables):
         if not symbol.is_declaration and symbol.name not in names:
             symbol.linkage = "internal"
-    passes = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=3))
+    tuning = llvm.create_pipeline_tuning_options(speed_level=3)
+    if scalar:
+        tuning.loop_vectorization = tuning.slp_vectorization = False
+        tuning.loop_unrolling = tuning.loop_interleaving = False
+    passes = llvm.create_pass_builder(current_target().machine(), tuning)
     passes.getModulePassManager().run(module, passes)
 
     # The object is loaded without numba, so there is no run time to allocate with or to raise through.
     called = {f.name for f in module.functions if f.is_declaration and not f.name.startswith("llvm.")}
     if called - C_LIBRARY:
         raise RuntimeError(f"kernels must neither raise nor allocate, but need {sorted(called - C_LIBRARY)}")
-    return machine.emit_object(module)
+    if scalar and has_vectors(module):
+        raise RuntimeError("the compiler vectorised a kernel that is meant to be scalar")
+    return module
+
+
+def has_vectors(module: llvm.ModuleRef) -> bool:
+    return bool(re.search(r"<(vscale x )?\d+ x ", str(module)))  # as LLVM spells a vector's type
 
 
 def _with_c_signature(function: Callable[..., Any]) -> llvm.ModuleRef:
@@ -76,4 +87,5 @@ if __name__ == "__main__":
     if sys.argv[1].startswith("matmul"):
         # Unpacking is cheap only if its shifts and offsets are constants, so a block's loops must unroll.
         llvm.set_option("", "-unroll-threshold=1500")
-    sys.stdout.buffer.write(build(entry_points(sys.argv[1])))
+    library = optimized(entry_points(sys.argv[1]), scalar=sys.argv[1].endswith("scalar"))
+    sys.stdout.buffer.write(current_target().machine().emit_object(library))

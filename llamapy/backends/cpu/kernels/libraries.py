@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ....quant import FORMATS
-from . import bandwidth, operators, quantize, sampling, threads
+from . import bandwidth, ladder, operators, quantize, sampling, threads
 from .attention import attention_kernels
 from .matmul import matmul_kernels
 
@@ -36,4 +36,8 @@ def entry_points(library: str) -> list[Callable[..., Any]]:
             return [quantize.quantize_q8_0, quantize.quantize_q4_0]
         case ["bandwidth"]:
             return [bandwidth.read_rows]
+        case ["ladder", "scalar"]:
+            return [ladder.naive, ladder.unrolled]
+        case ["ladder", "simd"]:
+            return [ladder.simd]
     raise LookupError(f"there is no library named {library}")
