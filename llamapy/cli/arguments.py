@@ -1,6 +1,8 @@
 """What users may type."""
 
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NoReturn
 
 MODEL_HELP = "a .bin, GGUF or PyTorch file, a Hugging Face or Meta folder, or a hub id (owner/name[/file])"
@@ -23,70 +25,31 @@ def parse(argv: list[str]) -> Namespace:
     )
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def command(name: str, summary: str) -> ArgumentParser:
+    def command(name: str, summary: str, *option_groups: Callable[[ArgumentParser], None]) -> None:
         subparser = commands.add_parser(name, help=summary, description=summary)
-        subparser.add_argument("model", metavar="SOURCE" if name == "export" else "MODEL", help=MODEL_HELP)
-        subparser.add_argument(
-            "-z", "--tokenizer", metavar="FILE", help="tokenizer.bin, .model, .json or GGUF"
-        )
-        return subparser
+        for add_options in option_groups:
+            add_options(subparser)
 
-    run, chat = command("run", "continue a prompt"), command("chat", "have a conversation")
-    batch = command("batch", "complete every line of a JSON Lines file")
-    for subparser in run, chat:
-        _add_text_options(subparser, required=False)
-        _add_run_options(subparser)
-    batch.add_argument("-f", "--file", required=True, help="JSON Lines; - is standard input")
-    batch.add_argument(
-        "-o", "--output", required=True, metavar="FILE", help="JSON Lines; resumed if it exists"
+    generating = _model, _optional_text, _run, _sampling, _loading
+    command("run", "continue a prompt", *generating)
+    command("chat", "have a conversation", *generating)
+    command("batch", "complete every line of a JSON Lines file", _model, _batch, _sampling, _loading)
+    command("export", "convert a model to another format", partial(_model, name="SOURCE"), _export, _json)
+    command("info", "describe a model, and how it would run here", _model, _loading, _json)
+    command(
+        "tokenize", "show a text's ids and pieces; MODEL may be a bare tokenizer", _model, _tokenize, _json
     )
-    batch.add_argument("--force", action="store_true", help="start again, and replace the output")
-    batch.add_argument("--ray", metavar="ADDRESS", help="spread the job over this Ray cluster")
-    for subparser in run, chat, batch:
-        _add_sampling_options(subparser)
-
-    export = command("export", "convert a model to another format")
-    export.add_argument("output", metavar="OUTPUT")
-    export.add_argument("--dtype", choices=["f32", "f16", "bf16", "q8_0", "q4_0"], help="default: as stored")
-    export.add_argument(
-        "--format",
-        choices=["bin", "llama2c-v0", "llama2c-v1", "llama2c-v2", "gguf", "hf"],
-        help="default: gguf for a .gguf name, else bin",
+    command(
+        "perplexity",
+        "measure how well a model predicts a text, as llama.cpp does",
+        _model,
+        _perplexity,
+        _json,
     )
-    export.add_argument("--force", action="store_true", help="replace a different file of that name")
-
-    info = command("info", "describe a model, and how it would run here")
-    tokenize = command("tokenize", "show the ids and pieces of a text; MODEL may be a bare tokenizer")
-    _add_text_options(tokenize, required=True)
-    tokenize.add_argument("--no-bos", action="store_true", help="leave out the BOS that the model would get")
-
-    perplexity = command("perplexity", "measure how well a model predicts a text, as llama.cpp does")
-    perplexity.add_argument("-f", "--file", required=True, help="a UTF-8 text; - is standard input")
-    perplexity.add_argument("--chunks", type=int, metavar="N", help="score only the first N; default: all")
-    perplexity.add_argument("--against", metavar="MODEL", help="add the KL divergence from this model")
-
-    bench = command("bench", "measure prefill and decode speed")
-    bench.add_argument("--sequences", type=int, metavar="N", help="also decode N sequences at once")
-    bench.add_argument("--prompt-tokens", type=int, metavar="N", help="default: 512, or what fits")
-    bench.add_argument(
-        "--max-tokens", type=int, metavar="N", help="tokens to decode; default: 128, or what fits"
-    )
-
-    for subparser in (run, chat, batch, info, perplexity, bench):
-        subparser.add_argument("--threads", type=int, metavar="N", help="default: the usable physical cores")
-        context = (
-            "tokens in a chunk; default: 512"
-            if subparser is perplexity
-            else "default and limit: the trained length"
-        )
-        subparser.add_argument("--context", type=int, metavar="N", help=context)
-        subparser.add_argument("--quantize", choices=["q8_0", "q4_0"], help="quantise while loading")
-        subparser.add_argument("--cache-memory", metavar="SIZE", help="the KV cache's limit, such as 2GB")
-        guessing = subparser.add_mutually_exclusive_group().add_argument
-        guessing("--draft", metavar="MODEL", help="guess ahead with this small model; the text is the same")
-        guessing("--no-speculate", dest="speculate", action="store_false", help="do not guess ahead")
-    for subparser in (export, info, tokenize, perplexity, bench):
-        subparser.add_argument("--json", action="store_true", help="print the report as JSON")
+    command("bench", "measure prefill and decode speed", _model, _bench, _loading, _json)
+    command("trace", "draw a prompt's way through the model, as a web page", _model, _trace, _loading, _json)
+    command("graph", "show the recorded graph and its memory", _model, _graph, _loading, _json)
+    command("ladder", "time one matmul, from the naive loop to the production kernel", _threads, _json)
 
     if argv and argv[0] not in (*commands.choices, "-h", "--help"):
         argv = ["run", *argv]
@@ -96,13 +59,39 @@ def parse(argv: list[str]) -> Namespace:
     return options
 
 
-def _add_text_options(parser: ArgumentParser, required: bool) -> None:
+def _model(parser: ArgumentParser, name: str = "MODEL") -> None:
+    parser.add_argument("model", metavar=name, help=MODEL_HELP)
+    parser.add_argument("-z", "--tokenizer", metavar="FILE", help="tokenizer.bin, .model, .json or GGUF")
+
+
+def _threads(parser: ArgumentParser) -> None:
+    parser.add_argument("--threads", type=int, metavar="N", help="default: the usable physical cores")
+
+
+def _loading(parser: ArgumentParser, context: str = "default and limit: the trained length") -> None:
+    _threads(parser)
+    parser.add_argument("--context", type=int, metavar="N", help=context)
+    parser.add_argument("--quantize", choices=["q8_0", "q4_0"], help="quantise while loading")
+    parser.add_argument("--cache-memory", metavar="SIZE", help="the KV cache's limit, such as 2GB")
+    guessing = parser.add_mutually_exclusive_group().add_argument
+    guessing("--draft", metavar="MODEL", help="guess ahead with this small model; the text is the same")
+    guessing("--no-speculate", dest="speculate", action="store_false", help="do not guess ahead")
+
+
+def _json(parser: ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+
+
+def _text(parser: ArgumentParser, required: bool = True) -> None:
     text = parser.add_mutually_exclusive_group(required=required)
     text.add_argument("-i", "--prompt", metavar="TEXT")
     text.add_argument("-f", "--file", help="read the text from a UTF-8 file; - is standard input")
 
 
-def _add_run_options(parser: ArgumentParser) -> None:
+_optional_text = partial(_text, required=False)
+
+
+def _run(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add(
         "-n",
@@ -121,7 +110,7 @@ def _add_run_options(parser: ArgumentParser) -> None:
     add("--no-echo", action="store_true", help="print the continuation alone")
 
 
-def _add_sampling_options(parser: ArgumentParser) -> None:
+def _sampling(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("sampling", "A chat's defaults come from its model.").add_argument
     add("-t", "--temperature", type=float, metavar="T", help="0 is argmax; default: 1.0, or 0.7 in a chat")
     add("-p", "--top-p", type=float, metavar="P", help="0 or 1 turns it off; default: 0.9")
@@ -145,6 +134,54 @@ def _add_sampling_options(parser: ArgumentParser) -> None:
     add("--logit-bias", type=_bias, action="append", default=[], metavar="ID=X", help="may be repeated")
     add("--stop", action="append", default=[], metavar="TEXT", help="end before this text; may be repeated")
     add("--json-schema", metavar="FILE", help="write only JSON that fits this schema")
+
+
+def _batch(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("-f", "--file", required=True, help="JSON Lines; - is standard input")
+    add("-o", "--output", required=True, metavar="FILE", help="JSON Lines; resumed if it exists")
+    add("--force", action="store_true", help="start again, and replace the output")
+    add("--ray", metavar="ADDRESS", help="spread the job over this Ray cluster")
+
+
+def _export(parser: ArgumentParser) -> None:
+    add, formats = parser.add_argument, ["bin", "llama2c-v0", "llama2c-v1", "llama2c-v2", "gguf", "hf"]
+    add("output", metavar="OUTPUT")
+    add("--dtype", choices=["f32", "f16", "bf16", "q8_0", "q4_0"], help="default: as stored")
+    add("--format", choices=formats, help="default: gguf for a .gguf name, else bin")
+    add("--force", action="store_true", help="replace a different file of that name")
+
+
+def _tokenize(parser: ArgumentParser) -> None:
+    _text(parser)
+    parser.add_argument("--no-bos", action="store_true", help="leave out the BOS that the model would get")
+
+
+def _perplexity(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("-f", "--file", required=True, help="a UTF-8 text; - is standard input")
+    add("--chunks", type=int, metavar="N", help="score only the first N; default: all")
+    add("--against", metavar="MODEL", help="add the KL divergence from this model")
+    _loading(parser, context="tokens in a chunk; default: 512")
+
+
+def _bench(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--sequences", type=int, metavar="N", help="also decode N sequences at once")
+    add("--prompt-tokens", type=int, metavar="N", help="default: 512, or what fits")
+    add("--max-tokens", type=int, metavar="N", help="tokens to decode; default: 128, or what fits")
+
+
+def _trace(parser: ArgumentParser) -> None:
+    _text(parser)
+    parser.add_argument("-o", "--output", default="trace.html", metavar="FILE", help="default: trace.html")
+
+
+def _graph(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--format", choices=["text", "mermaid"], default="text")
+    add("--layers", type=int, metavar="N", help="show only the first N; default: all, or 8 in Mermaid")
+    add("--fused", action="store_true", help="show the steps that the CPU makes of the graph")
 
 
 def _bias(text: str) -> tuple[int, float]:

@@ -1,0 +1,16 @@
+"""`llamapy graph`: show the graph that a model records, and where its tensors live."""
+
+import json
+from argparse import Namespace
+
+from ..options import whole_number
+from ..views.graph_listing import as_mermaid, as_text, graph_facts
+from .common import load_model
+
+
+def main(options: Namespace) -> None:
+    layers = None if options.layers is None else whole_number("--layers", options.layers, 1)
+    with load_model(options) as model:
+        facts = graph_facts(model.graph, options.fused)
+    show = as_mermaid if options.format == "mermaid" else as_text
+    print(json.dumps(facts, indent=2) if options.json else show(facts, layers))

@@ -1,0 +1,42 @@
+"""`llamapy trace`: write a page that shows one prompt's way through the model."""
+
+import os
+from argparse import Namespace
+from pathlib import Path
+
+from ..errors import Error
+from ..files import write_atomically
+from ..formats.diagnose import about
+from ..progress import megabytes, printable
+from ..views.trace_facts import trace_facts
+from ..views.trace_page import MARK, trace_page
+from .common import load_model, print_report, progress_bars, read_text
+
+
+def main(options: Namespace) -> None:
+    prompt = options.prompt if options.file is None else read_text(options.file)
+    output = Path(options.output).expanduser()
+    _check_replaceable(output)
+    with load_model(options) as model, progress_bars() as progress:
+        facts = trace_facts(model, model.prompt_tokens(prompt), progress)
+    # A page may be passed on, so it names the model but not the folders above it.
+    page = trace_page(facts | {"model": printable(os.path.basename(os.path.abspath(options.model)))})
+    with about(output):
+        write_atomically({output.resolve(): [page]})
+    tokens, operations = len(facts["tokens"]), len(facts["operations"])
+    print_report(
+        options,
+        {"output": options.output, "bytes": len(page), "tokens": tokens, "operations": operations},
+        {options.output: f"{megabytes(len(page))}; tokens: {tokens}, operations: {operations}"},
+    )
+
+
+def _check_replaceable(path: Path) -> None:
+    with about(path):
+        if not os.path.lexists(path):
+            return
+        if not path.is_file():
+            raise Error("this exists and is not a file; name the page to write")
+        with path.open("rb") as file:
+            if file.read(len(MARK)) not in (MARK, b""):
+                raise Error("this exists and is not a trace; choose another name for the page")

@@ -1,0 +1,1 @@
+"""A model and a trace, laid out for people to look at."""
