@@ -53,12 +53,12 @@ def with_model(smollm, tmp_path_factory):
 
 @pytest.mark.parametrize(("code", "shown"), list(snippets()))
 def test_a_snippet_prints_what_is_shown(code, shown, request, tmp_path):
-    folder = request.getfixturevalue("with_model") if MODEL in code else tmp_path
+    folder = request.getfixturevalue("with_model") if "llamapy.load" in code else tmp_path
     printed = subprocess.check_output([sys.executable, "-Xutf8", "-c", code], cwd=folder, encoding="utf-8")
-    # Each instruction set rounds a quantised model's activations differently, as the tutorial says.
+    # Each instruction set rounds differently, as the tutorial says.
     ours, theirs = re.split(PERCENTAGE, printed), re.split(PERCENTAGE, shown)
     assert ours[::2] == theirs[::2]
-    assert list(map(int, ours[1::2])) == pytest.approx(list(map(int, theirs[1::2])), abs=6)
+    assert list(map(int, ours[1::2])) == pytest.approx(list(map(int, theirs[1::2])), abs=2)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
