@@ -13,13 +13,14 @@ from support import rounded_to_int8
 
 from llamapy.backends.cpu import ladder
 from llamapy.backends.cpu.ladder import RUNGS, Ladder, random_problem
+from llamapy.backends.cpu.target import current_target
 from llamapy.cli import main
 
 ASSEMBLY = """
 import sys
 from llamapy.backends.cpu import build
-from llamapy.backends.cpu.kernels import ladder
-module = build.optimized([ladder.naive, ladder.unrolled], scalar=sys.argv[1] == "scalar")
+from llamapy.backends.cpu.kernels.libraries import entry_points
+module = build.optimized(entry_points(f"ladder-{sys.argv[1]}"), scalar=sys.argv[1] == "scalar")
 print(build.has_vectors(module), build.current_target().machine().emit_assembly(module))
 """
 # x86 and Arm arithmetic on several lanes. Wide moves do not count: they only copy arguments.
@@ -41,12 +42,13 @@ def test_every_rung_gives_the_product(instruction_set, tokens):
         np.testing.assert_allclose(rungs.run(rung)[0], expected, atol=1e-5, err_msg=rung.name)
 
 
-@pytest.mark.parametrize("how", ["scalar", "as the compiler likes"])
+@pytest.mark.parametrize("how", ["scalar", "simd"])
 def test_the_scalar_rungs_have_no_vector_arithmetic(how, monkeypatch):
-    """Left alone, the compiler does vectorise them, which shows that both checks can tell."""
+    """The SIMD rung shows that both checks can tell."""
     if platform.machine() not in ("x86_64", "AMD64", "aarch64", "arm64"):
         pytest.skip("this CPU's vector instructions are not listed")
     monkeypatch.setenv("NUMBA_OPT", "0")
+    monkeypatch.setenv("NUMBA_CPU_FEATURES", current_target().features)
     has_vectors, assembly = subprocess.check_output([sys.executable, "-c", ASSEMBLY, how], text=True).split(
         " ", 1
     )
