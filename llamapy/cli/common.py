@@ -32,7 +32,7 @@ def progress_bars(smallest: int = 16 << 20) -> Iterator[Progress]:
 
     def show(task: str, done: int, total: int) -> None:
         nonlocal bars
-        in_bytes = task not in ("scoring", "generating", "tracing", "timing")
+        in_bytes = task in ("downloading", "converting")
         if in_bytes and (total < smallest or (task not in tasks and done < min(total, 1 << 20))):
             return
         if bars is None:
