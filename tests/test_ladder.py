@@ -20,7 +20,7 @@ ASSEMBLY = """
 import sys
 from llamapy.backends.cpu import build
 from llamapy.backends.cpu.kernels.libraries import entry_points
-module = build.optimized(entry_points(f"ladder-{sys.argv[1]}"), scalar=sys.argv[1] == "scalar")
+module = build.compile_module(entry_points(f"ladder-{sys.argv[1]}"), scalar=sys.argv[1] == "scalar")
 print(build.has_vectors(module), build.current_target().machine().emit_assembly(module))
 """
 # x86 and Arm arithmetic on several lanes. Wide moves do not count: they only copy arguments.

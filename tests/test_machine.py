@@ -43,10 +43,10 @@ def test_a_cache_that_cannot_be_written(tmp_path, tiny_llama2c):
 
 def test_a_kernel_that_can_raise_is_refused():
     source = """
-from llamapy.backends.cpu.build import optimized
+from llamapy.backends.cpu.build import compile_module
 def count(step: int) -> int:
     return len(range(0, 9, step))
-optimized([count])
+compile_module([count])
 """
     result = subprocess.run([sys.executable, "-c", source], capture_output=True, text=True)
     assert "kernels must neither raise nor allocate" in result.stderr

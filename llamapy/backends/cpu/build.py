@@ -23,7 +23,7 @@ RAISED = "a_kernel_can_raise"
 C_LIBRARY = {"cosf", "sinf"}  # all that kernels may call, besides LLVM's intrinsics
 
 
-def optimized(functions: list[Callable[..., Any]], scalar: bool = False) -> llvm.ModuleRef:
+def compile_module(functions: list[Callable[..., Any]], scalar: bool = False) -> llvm.ModuleRef:
     """The loops of `scalar` functions stay as they are written: neither vectorised nor unrolled."""
     module, *others = (_with_c_signature(function) for function in functions)
     for other in others:
@@ -87,5 +87,5 @@ if __name__ == "__main__":
     if sys.argv[1].startswith("matmul"):
         # Unpacking is cheap only if its shifts and offsets are constants, so a block's loops must unroll.
         llvm.set_option("", "-unroll-threshold=1500")
-    library = optimized(entry_points(sys.argv[1]), scalar=sys.argv[1].endswith("scalar"))
+    library = compile_module(entry_points(sys.argv[1]), scalar=sys.argv[1].endswith("scalar"))
     sys.stdout.buffer.write(current_target().machine().emit_object(library))
