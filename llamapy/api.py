@@ -12,7 +12,7 @@ import numpy as np
 from .chat import Conversation, Message, chat_defaults, checked_messages
 from .convert import choose_formats, converted, load_weights
 from .engine import BATCH_CAPACITY, Engine
-from .errors import Error
+from .errors import Error, PromptTooLong
 from .formats import llama2c
 from .formats.checkpoint import Checkpoint
 from .formats.locate import PathLike, open_checkpoint, open_draft
@@ -37,8 +37,6 @@ if TYPE_CHECKING:
     from .template import ChatTemplate
 
 Prompt = str | Sequence[int]
-
-MOST_CHARACTERS_PER_TOKEN = 256  # above any real vocabulary's longest piece
 
 
 class Session(NamedTuple):
@@ -248,8 +246,8 @@ class Model:
     def prompt_tokens(self, prompt: Prompt) -> list[int]:
         """The ids that generation starts from. Text gets BOS if the model expects it; ids never do."""
         if isinstance(prompt, str):
-            if len(prompt) > self.context * MOST_CHARACTERS_PER_TOKEN:
-                raise Error(
+            if self.tokenizer.far_exceeds(prompt, self.context):
+                raise PromptTooLong(
                     f"the prompt has {len(prompt):,} characters, but the context holds {self.context} tokens"
                 )
             prompt = self.tokenizer.encode(prompt, bos=self.tokenizer.adds_bos or not prompt)
@@ -272,8 +270,7 @@ class Model:
     def _conversation(self, messages: Sequence[Message], variables: Mapping[str, Any] | None) -> Conversation:
         if not isinstance(variables, Mapping | None):
             raise Error("template_variables must map names to values")
-        longest = self.context * MOST_CHARACTERS_PER_TOKEN
-        encode = partial(self.chat_template.encode, variables=variables or {}, longest=longest)
+        encode = partial(self.chat_template.encode, variables=variables or {}, most=self.context)
         return Conversation(checked_messages(messages), encode, self.context)
 
     def _startable(self, token_ids: Sequence[int]) -> list[int]:
@@ -286,7 +283,7 @@ class Model:
         """Kernels check no bounds, so every token passes through here."""
         tokens = checked_ids(token_ids, self.config.vocab_size)
         if len(tokens) > self.context:
-            raise Error(
+            raise PromptTooLong(
                 f"the prompt has {len(tokens)} tokens, but the context holds {self.context}; shorten it"
             )
         return tokens

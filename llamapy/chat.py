@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
 
-from .errors import Error
+from .errors import Error, PromptTooLong
 from .progress import notice
 
 Message = Mapping[str, Any]
@@ -70,10 +70,20 @@ class Conversation:
         if shorter := self.shorten(0):
             return shorter
         shortest = self._encode(max(self._cuts(), default=0))
-        raise Error(
+        raise PromptTooLong(
             f"even without earlier turns, the prompt has {len(shortest) if shortest else 'far more'} tokens,"
             f" but the context holds {self._context}; shorten the message"
         )
+
+    def whole_prompt(self) -> list[int]:
+        """With every turn."""
+        tokens = self._encode(0)
+        if tokens is None or len(tokens) > self._context:
+            raise PromptTooLong(
+                f"the messages have {len(tokens) if tokens else 'far more'} tokens,"
+                f" but the context holds {self._context}; leave some out"
+            )
+        return tokens
 
     def shorten(self, reply_length: int) -> list[int] | None:
         """Drop the oldest turns to make room for a reply. Returns the new prompt, if that can be done."""

@@ -12,6 +12,10 @@ class CacheFull(Error):
     """The KV cache has too few free pages."""
 
 
+class PromptTooLong(Error):
+    """The context does not hold it."""
+
+
 def check_fields(settings: Any) -> None:
     """The numbers of a dataclass must be of their declared types, and positive."""
     for field in fields(settings):

@@ -70,14 +70,14 @@ class ChatTemplate:
             raise Error(f"the chat template refuses these messages: {_one_line(error)}") from None
         return "".join(parts)
 
-    def encode(self, messages: list[Any], variables: Mapping[str, Any], longest: int) -> list[int] | None:
-        """None if the text has more than `longest` characters. The template writes BOS, if there is one."""
+    def encode(self, messages: list[Any], variables: Mapping[str, Any], most: int) -> list[int] | None:
+        """None if there are far more than `most` tokens. The template writes BOS, if there is one."""
         try:
             text = self.render(self._hidden(messages), self._hidden(variables))
         except RecursionError:
             raise Error("the messages are nested too deeply") from None
         tokenizer, control = self._tokenizer, self._tokenizer.control_tokens
-        if len(text) - 2 * len(self._mark) * text.count(self._mark) > longest:
+        if tokenizer.far_exceeds(self._marked.sub("?", text), most):
             return None
 
         # Encode in as few pieces as can be: how a tokenizer treats text may depend on the tokens around it.

@@ -5,10 +5,14 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from functools import cached_property
+from itertools import accumulate
 from typing import ClassVar
 
 from ..errors import Error
 from .vocabulary import Vocabulary
+
+MOST_CHARACTERS_PER_TOKEN = 256  # above any real vocabulary's longest piece
+_PART = 1 << 15  # characters
 
 _ENDS = "</s>", "<|end_of_text|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>"
 _MARKER = re.compile(r"<[|\uff5c].+[|\uff5c]>")  # fine-tunes often forget to call these special
@@ -58,6 +62,14 @@ class Tokenizer(ABC):
         if bos and self.bos_id is not None and tokens[:1] != [self.bos_id]:
             tokens.insert(0, self.bos_id)
         return tokens
+
+    def far_exceeds(self, text: str, count: int) -> bool:
+        """Whether a text surely has more than `count` tokens. This encodes little more than twice as many."""
+        if len(text) > count * MOST_CHARACTERS_PER_TOKEN:
+            return True
+        parts = (text[stop - _PART : stop] for stop in range(_PART, len(text), _PART))
+        counts = (len(self.encode(part.encode(errors="replace").decode())) for part in parts)
+        return any(total > 2 * count for total in accumulate(counts))  # each cut may add a few
 
     def encode_plain(self, text: str) -> list[int]:
         """With none of `control_tokens`, even those that the tokenizer takes for ordinary added ones."""

@@ -116,8 +116,8 @@ class HuggingFaceTokenizer(Tokenizer):
 
     def _encode(self, text: str, control_tokens: bool) -> list[int]:
         library = self._library if control_tokens else self._without_control_tokens
-        try:
-            return library.encode(text, add_special_tokens=False).ids
+        try:  # unlike `encode`, this lets other threads run meanwhile
+            return library.encode_batch_fast([text], add_special_tokens=False)[0].ids
         except Exception as error:  # the library raises nothing more specific
             raise Error(f"the tokenizer cannot encode this text ({error})") from None
 
