@@ -22,7 +22,7 @@ from .labels import labelled
 from .options import OPTION_NAMES, Options, whole_number
 from .perplexity import Perplexity, cut_into_windows, measure
 from .progress import Progress, no_progress
-from .request import Generation
+from .request import Generation, ScoredGeneration
 from .resources import SMALL_MODEL_BYTES, Footprint, choose_caches, choose_context, choose_threads
 from .sampler import Sampler
 from .schema import Schemas
@@ -129,6 +129,7 @@ class Model:
         """Hand the engine a request. Nothing is computed until a stream is read."""
         engine, count, constraint = self._open_engine(), self.tokenizer.vocab_size, None
         checked_ids(options.logit_bias or (), count)
+        checked_ids(prompt if options.score_prompt else (), count)
         if options.json_schema is not None:
             if stop_ids not in self._schemas:
                 self._schemas[stop_ids] = Schemas(self.tokenizer, stop_ids)
@@ -139,7 +140,8 @@ class Model:
         before = [] if chat else prompt  # a reply is a text of its own
         text = TextStream(self.tokenizer, before, options.stop)
         shorten = chat.shorten if chat else None
-        request = Generation(prompt, options, sampler, text, stop_ids, self.context, shorten, self.speculate)
+        kind = ScoredGeneration if options.score_prompt else Generation
+        request = kind(prompt, options, sampler, text, stop_ids, self.context, shorten, self.speculate)
         return Stream(engine, request, chat)
 
     @overload

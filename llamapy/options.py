@@ -28,6 +28,7 @@ class Options:
     logit_bias: Mapping[int, float] | None = None
     logprobs: int | None = None
     json_schema: Mapping[str, Any] | None = None
+    score_prompt: bool = False
 
     def __post_init__(self) -> None:
         if self.max_tokens is not None:
@@ -43,8 +44,9 @@ class Options:
         self.presence_penalty = _number("presence_penalty", self.presence_penalty, -1000, 1000)
         self.frequency_penalty = _number("frequency_penalty", self.frequency_penalty, -1000, 1000)
         self.logit_bias = _biases({} if self.logit_bias is None else self.logit_bias)
-        if isinstance(self.ignore_eos, Iterable):  # such as "false", which is true
-            raise Error(f"ignore_eos is {self.ignore_eos!r:.60}, but must be true or false")
+        for name in "ignore_eos", "score_prompt":
+            if isinstance(flag := getattr(self, name), Iterable):  # such as "false", which is true
+                raise Error(f"{name} is {flag!r:.60}, but must be true or false")
 
         stop: Any = () if self.stop is None else self.stop
         self.stop = list(stop) if isinstance(stop, Iterable) and not isinstance(stop, str | dict) else [stop]

@@ -3,12 +3,14 @@
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from .backends.cpu.abi import Draw
 from .errors import Error
 from .kv_cache import Sequence
+from .logprobs import Logprob
 from .options import Options
 from .sampler import Sampler
 from .tokenizer import TextStream
@@ -62,6 +64,8 @@ class Request(ABC):
 class Generation(Request):
     """Continues a prompt."""
 
+    prompt_logprobs: list[Logprob] | None = None
+
     def __init__(
         self,
         prompt: list[int],
@@ -82,7 +86,7 @@ class Generation(Request):
         if options.max_tokens == 0:
             self._finish("length")
 
-    def read(self, logits: np.ndarray, rows: range) -> Draw:
+    def read(self, logits: np.ndarray, rows: range) -> Draw | None:
         return self.sampler.prepare(logits, rows.start)
 
     def take(self, token: int) -> None:
@@ -115,3 +119,25 @@ class Generation(Request):
     def _finish(self, reason: str) -> None:
         self.pieces.append(self._text.flush())
         self.finish_reason = reason
+
+
+class ScoredGeneration(Generation):
+    """First notes how likely each token of the prompt was, from the second on."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._scored: list[Logprob] = []
+        self.prompt_logprobs, self.first_wanted, self.finish_reason = self._scored, 0, None
+
+    def read(self, logits: np.ndarray, rows: range) -> Draw | None:
+        for row in rows:
+            if self.tokens or self.first_wanted == self.prompt_length - 1:
+                if self._options.max_tokens == 0:
+                    return self._finish("length")
+                return super().read(logits, range(row, rows.stop))
+            self.first_wanted += 1
+            self._scored.append(self.sampler.score(logits, row, self.sequence.tokens[self.first_wanted]))
+        return None
+
+    def most_guesses(self) -> int:
+        return super().most_guesses() if self.tokens else 0

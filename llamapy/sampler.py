@@ -74,6 +74,10 @@ class Sampler:
             self.logprobs.append(Logprob.of(token, self._own_logprobs, self._options.logprobs or 0))
             self._own_logprobs = np.empty(0)
 
+    def score(self, logits: np.ndarray, row: int, token: int) -> Logprob:
+        """For a token that was given, and not drawn."""
+        return Logprob.of(token, log_softmax(logits[row, : self._vocab_size]), self._options.logprobs or 0)
+
     def _adjust(self, scores: np.ndarray) -> None:
         options = self._options
         if self._biases:

@@ -17,10 +17,11 @@ class Completion:
     tokens: list[int]
     finish_reason: str  # "stop" or "length"
     logprobs: list[Logprob] | None = None
-    # How it came about, which equal results need not share.
+    # Those that are not compared tell how it came about, which equal results need not share.
     prompt_tokens: int = field(default=0, compare=False)
     cached_tokens: int = field(default=0, compare=False)  # of the prompt's, those that needed no computing
     dropped_messages: int = field(default=0, compare=False)  # of a chat, to make room
+    prompt_logprobs: list[Logprob] | None = None  # from the prompt's second token on
 
 
 class Stream(Iterator[str]):
@@ -61,6 +62,7 @@ class Stream(Iterator[str]):
             request.prompt_length,
             min(request.cached_tokens or 0, request.prompt_length),
             self.dropped_messages,
+            self.prompt_logprobs,
         )
 
     @property
@@ -75,6 +77,10 @@ class Stream(Iterator[str]):
     @property
     def logprobs(self) -> list[Logprob] | None:
         return self._request.sampler.logprobs
+
+    @property
+    def prompt_logprobs(self) -> list[Logprob] | None:
+        return self._request.prompt_logprobs
 
     @property
     def dropped_messages(self) -> int:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from support import random_tokens, reference_logits
+from support import load_with_pages, random_tokens, reference_logits
 
 import llamapy
 from llamapy.backends.cpu.draws import DrawMemory
@@ -155,9 +155,34 @@ def test_logprobs_are_the_model_s_own(tiny):
     assert model.generate(prompt, 1, logprobs=0, ignore_eos=True).logprobs[0].top == {}
 
 
+@pytest.mark.parametrize("length", [1, 2, 257, 600])
+def test_a_prompt_s_logprobs_are_the_model_s_own(tiny, length):
+    model, prompt = load_with_pages(tiny, 24), random_tokens(length)
+    options = {"seed": 1, "logprobs": 2, "ignore_eos": True}
+    plain = model.generate(prompt, 20, **options)
+    crowd = [model.stream(random_tokens(150, seed=seed), 90, **options) for seed in (1, 2)]  # takes its pages
+    done = model.generate(prompt, 20, score_prompt=True, **options)
+    assert (done.tokens, done.logprobs, plain.prompt_logprobs) == (plain.tokens, plain.logprobs, None)
+    assert all(stream.result().finish_reason == "length" for stream in crowd)
+
+    logits = reference_logits(tiny, prompt)[:-1, : model.tokenizer.vocab_size]
+    assert [entry.token for entry in done.prompt_logprobs] == prompt[1:]
+    for entry, row in zip(done.prompt_logprobs, torch.tensor(logits).log_softmax(1), strict=True):
+        assert entry.logprob == pytest.approx(row[entry.token].item(), abs=1e-3)
+        assert list(entry.top.values()) == pytest.approx(row.topk(2).values.tolist(), abs=1e-3)
+    only = model.generate(prompt, 0, score_prompt=True, **options)
+    assert (only.tokens, only.finish_reason, only.prompt_logprobs) == ([], "length", done.prompt_logprobs)
+
+
+def test_a_spare_id_has_no_logprob(tiny):
+    with pytest.raises(llamapy.Error, match="299 is out of range"):
+        llamapy.load(tiny).generate([5, 299], score_prompt=True)
+
+
 @pytest.mark.parametrize(
     "options",
     [
+        {"score_prompt": "false"},
         {"top_k": -1},
         {"min_p": 2},
         {"repeat_penalty": 0},

@@ -63,8 +63,9 @@ def _finish(record: Record, stream: Stream | None) -> Record:
     record |= {"prompt_tokens": done.prompt_tokens, "completion_tokens": len(done.tokens)}
     if done.dropped_messages:
         record["dropped_messages"] = done.dropped_messages
-    if done.logprobs is not None:
-        record["logprobs"] = list(map(asdict, done.logprobs))
+    for name in "logprobs", "prompt_logprobs":
+        if (entries := getattr(done, name)) is not None:
+            record[name] = list(map(asdict, entries))
     return record
 
 
