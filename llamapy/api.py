@@ -25,7 +25,7 @@ from .progress import Progress, no_progress
 from .request import Generation, ScoredGeneration
 from .resources import SMALL_MODEL_BYTES, Footprint, choose_caches, choose_context, choose_threads
 from .sampler import Sampler
-from .schema import Schemas
+from .schema import Schemas, json_rule
 from .scoring import logit_rows, score
 from .sequences import Cache
 from .stream import Completion, Stream
@@ -121,24 +121,33 @@ class Model:
 
     def stream(self, prompt: Prompt, *arguments: Any, **options: Any) -> Stream:
         """The continuation, in strings that join to `generate`'s text."""
-        return self._start(self.prompt_tokens(prompt), Options(*arguments, **options), self._stop_ids)
+        return self._start(self.prompt_tokens(prompt), Options(*arguments, **options))
 
     def _start(
-        self, prompt: list[int], options: Options, stop_ids: frozenset[int], chat: Conversation | None = None
+        self,
+        prompt: list[int],
+        options: Options,
+        reply: bool = False,
+        chat: Conversation | None = None,
+        grammar: str | None = None,
     ) -> Stream:
         """Hand the engine a request. Nothing is computed until a stream is read."""
-        engine, count, constraint = self._open_engine(), self.tokenizer.vocab_size, None
+        engine, count, constraint = self.engine, self.tokenizer.vocab_size, None
+        stop_ids = self._stop_ids | self.chat_template.end_of_turn if reply else self._stop_ids
         checked_ids(options.logit_bias or (), count)
         checked_ids(prompt if options.score_prompt else (), count)
         if options.json_schema is not None:
+            grammar = "start: " + json_rule(options.json_schema)
+        if grammar:
             if stop_ids not in self._schemas:
                 self._schemas[stop_ids] = Schemas(self.tokenizer, stop_ids)
-            constraint = self._schemas[stop_ids].constraint(options.json_schema)
+            constraint = self._schemas[stop_ids].constraint(grammar)
         elif options.ignore_eos:
             stop_ids = frozenset()
         sampler = Sampler(options, prompt, count, constraint)
-        before = [] if chat else prompt  # a reply is a text of its own
-        text = TextStream(self.tokenizer, before, options.stop)
+        text = TextStream(
+            self.tokenizer, [] if reply else prompt, options.stop
+        )  # a reply is a text of its own
         shorten = chat.shorten if chat else None
         kind = ScoredGeneration if options.score_prompt else Generation
         request = kind(prompt, options, sampler, text, stop_ids, self.context, shorten, self.speculate)
@@ -163,18 +172,31 @@ class Model:
         template_variables: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> Stream:
-        defaults = chat_defaults(self.metadata.get("generation_config"))
-        unset = {name: defaults[name] for name in OPTION_NAMES[len(arguments) :] if name in defaults}
-        checked = Options(*arguments, **unset | options)
+        checked = self._chat_options(*arguments, **options)
         conversation = self._conversation(messages, template_variables)
-        stop_ids = self._stop_ids | self.chat_template.end_of_turn
-        return self._start(self._startable(conversation.prompt()), checked, stop_ids, conversation)
+        return self._start(self._startable(conversation.prompt()), checked, reply=True, chat=conversation)
 
     def chat_tokens(
-        self, messages: Sequence[Message], template_variables: Mapping[str, Any] | None = None
+        self,
+        messages: Sequence[Message],
+        template_variables: Mapping[str, Any] | None = None,
+        *,
+        drop_turns: bool = True,
     ) -> list[int]:
         """The ids that `chat` starts from."""
-        return self._conversation(messages, template_variables).prompt()
+        conversation = self._conversation(messages, template_variables)
+        return conversation.prompt() if drop_turns else conversation.whole_prompt()
+
+    def stream_reply(self, prompt: Sequence[int], grammar: str | None = None, **options: Any) -> Stream:
+        """`stream_chat` for the ids of `chat_tokens`, so it drops no turns. The grammar is in Lark."""
+        return self._start(
+            self._startable(prompt), self._chat_options(**options), reply=True, grammar=grammar
+        )
+
+    def _chat_options(self, *arguments: Any, **options: Any) -> Options:
+        defaults = chat_defaults(self.metadata.get("generation_config"))
+        unset = {name: defaults[name] for name in OPTION_NAMES[len(arguments) :] if name in defaults}
+        return Options(*arguments, **unset | options)
 
     @cached_property
     def chat_template(self) -> "ChatTemplate":
@@ -186,43 +208,50 @@ class Model:
         return ChatTemplate(source or LLAMA_2, self.tokenizer)
 
     @property
+    def engine(self) -> Engine:
+        """For a front end that runs the steps itself, and so need not wait on any one stream."""
+        if not self._engine:
+            raise Error("the model is closed")
+        return self._engine
+
+    @property
     def cache(self) -> Cache:
-        self._open_engine()
+        _ = self.engine  # a closed model has none
         return self._cache
 
     @property
     def fingerprint(self) -> str:
         """A hash of the weights, and of the settings that they are computed with."""
-        return self._open_engine().fingerprint
+        return self.engine.fingerprint
 
     def save_session(self, path: PathLike, prompt: Prompt, messages: Sequence[Message] | None = None) -> None:
         """Save a text's keys and values, computing those that are not in the cache."""
         if not isinstance(prompt, str):  # a reply that fills the context has one token more than fits
             prompt = checked_ids(prompt, self.config.vocab_size)
             prompt = prompt[:-1] if len(prompt) == self.context + 1 else prompt
-        with closing(Cache(self._open_engine(), self.context)) as cache:
+        with closing(Cache(self.engine, self.context)) as cache:
             cache.assign(0, self.prompt_tokens(prompt))
             cache.save(0, path, messages)
 
     def load_session(self, path: PathLike) -> Session:
         """Put saved keys and values in the cache, where any prompt that starts alike finds them."""
-        with closing(Cache(self._open_engine(), self.context)) as cache:
+        with closing(Cache(self.engine, self.context)) as cache:
             messages = cache.load(0, path)
             return Session(cache.tokens(0), messages)
 
     def logits(self, token_ids: Sequence[int]) -> np.ndarray:
         """float32, (len(token_ids), vocab_size): row i scores the token that follows the first i + 1."""
         tokens = self._checked(token_ids)
-        return score(self._open_engine(), tokens, len(tokens))
+        return score(self.engine, tokens, len(tokens))
 
     @property
     def graph(self) -> Graph:
         """What `forward` recorded, with a name for each node."""
-        return labelled(self._open_engine().graph, self.weights)
+        return labelled(self.engine.graph, self.weights)
 
     def trace(self, prompt: Prompt) -> Trace:
         """Run the graph on a prompt one node at a time. Yields each node with its output."""
-        return Trace(self.graph, self.prompt_tokens(prompt), self._open_engine().cache.layers, self.threads)
+        return Trace(self.graph, self.prompt_tokens(prompt), self.engine.cache.layers, self.threads)
 
     def perplexity(
         self,
@@ -242,8 +271,8 @@ class Model:
             raise Error("the two models tokenise this text differently, so their predictions do not compare")
         for model, window in product([self, against or self], windows):
             model._checked(window)
-        reference = partial(logit_rows, against._open_engine()) if against else None
-        return measure(windows, partial(logit_rows, self._open_engine()), reference, progress)
+        reference = partial(logit_rows, against.engine) if against else None
+        return measure(windows, partial(logit_rows, self.engine), reference, progress)
 
     def prompt_tokens(self, prompt: Prompt) -> list[int]:
         """The ids that generation starts from. Text gets BOS if the model expects it; ids never do."""
@@ -289,11 +318,6 @@ class Model:
                 f"the prompt has {len(tokens)} tokens, but the context holds {self.context}; shorten it"
             )
         return tokens
-
-    def _open_engine(self) -> Engine:
-        if not self._engine:
-            raise Error("the model is closed")
-        return self._engine
 
 
 def _complete(start: Callable[[Any], Stream], prompts: Sequence[Any]) -> list[Completion]:

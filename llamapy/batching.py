@@ -16,20 +16,30 @@ class Batcher:
     def __init__(self, cache: KVCache, capacity: int) -> None:
         self._cache, self._capacity = cache, capacity
         self.requests: list[Request] = []  # the oldest first. Any thread may append
+        self._any_cancelled = False
+
+    def cancel(self, request: Request) -> None:
+        """Any thread may, at any time."""
+        if not request.finish_reason:
+            request.cancel()
+            self._any_cancelled = True
 
     def retire(self) -> None:
-        """Let go of the requests that have finished."""
-        index = 0
-        while index < min(len(self.requests), MOST_RUNNING):
-            request = self.requests[index]
-            if request.abandoned:
-                self._cache.release(request.abandoned)
-                request.abandoned = None
-            if request.finish_reason:
-                self._cache.release(request.sequence, request.reusable)
-                del self.requests[index]
-            else:
-                index += 1
+        """Let go of the requests that have finished. Of those that wait, only cancelled ones can have."""
+        anywhere, self._any_cancelled = self._any_cancelled, False
+        while True:
+            seen, kept = self.requests[: None if anywhere else MOST_RUNNING], []
+            for request in seen:
+                if request.abandoned:
+                    self._cache.release(request.abandoned)
+                    request.abandoned = None
+                if request.finish_reason:
+                    self._cache.release(request.sequence, request.reusable)
+                else:
+                    kept.append(request)
+            if len(kept) == len(seen):
+                return
+            self.requests[: len(seen)] = kept
 
     def next_batch(self) -> dict[Request, Chunk]:
         cache, requests = self._cache, self.requests[:MOST_RUNNING]

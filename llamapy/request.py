@@ -130,13 +130,14 @@ class ScoredGeneration(Generation):
         self.prompt_logprobs, self.first_wanted, self.finish_reason = self._scored, 0, None
 
     def read(self, logits: np.ndarray, rows: range) -> Draw | None:
-        for row in rows:
-            if self.tokens or self.first_wanted == self.prompt_length - 1:
-                if self._options.max_tokens == 0:
-                    return self._finish("length")
-                return super().read(logits, range(row, rows.stop))
+        prompt_rows = 0 if self.tokens else self.prompt_length - 1 - self.first_wanted
+        for row in rows[:prompt_rows]:
             self.first_wanted += 1
             self._scored.append(self.sampler.score(logits, row, self.sequence.tokens[self.first_wanted]))
+        if rows := rows[prompt_rows:]:
+            if self._options.max_tokens != 0:
+                return super().read(logits, rows)
+            self._finish("length")
         return None
 
     def most_guesses(self) -> int:

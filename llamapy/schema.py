@@ -1,7 +1,8 @@
-"""Holding a reply to a JSON schema: at each step, llguidance says which tokens may come next."""
+"""Holding a reply to a JSON schema or a grammar: llguidance says which tokens may come next."""
 
 import json
 from collections.abc import Iterable, Mapping
+from itertools import chain, count
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,33 @@ from .tokenizer import Tokenizer
 # On one line, as `json.dumps` writes: given a choice of white space, a small model may write nothing else.
 _STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _STRICT: Any = {"lenient": False, "coerce_one_of": False}
+
+DEEPEST_REFERENCES = 1500  # levels. llguidance follows them by recursion, and a full stack ends the process
+
+
+def json_rule(schema: Mapping[str, Any]) -> str:
+    """A schema, as a part of a grammar in llguidance's dialect of Lark."""
+    try:
+        settings = _STYLE | schema.get("x-guidance", {}) | _STRICT
+        rule = "%json " + json.dumps({**schema, "x-guidance": settings}, allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise Error(f"the JSON schema is not valid JSON ({error})") from None
+    if _longest_chain(schema) > DEEPEST_REFERENCES:
+        raise Error(f"the JSON schema's references could nest over {DEEPEST_REFERENCES:,} levels deep")
+    return rule
+
+
+def _longest_chain(schema: Mapping[str, Any]) -> int:
+    """At most: a chain goes to each target once, from the deepest place that refers to it."""
+    deepest: dict[str, int] = {}
+    level: list[Any] = [schema]
+    for depth in count(1):
+        objects = [value for value in level if isinstance(value, Mapping)]
+        deepest |= {one["$ref"]: depth for one in objects if isinstance(one.get("$ref"), str)}
+        lists = [value for value in level if isinstance(value, list | tuple)]
+        if not (level := list(chain(*lists, *(one.values() for one in objects)))):
+            break
+    return sum(deepest.values())
 
 
 class Schemas:
@@ -40,14 +68,10 @@ class Schemas:
             tokens = tokens[1:] if spelled.endswith(text.encode()) else []
         return tokens or self._tokenizer.byte_tokens(text.encode())
 
-    def constraint(self, schema: Mapping[str, Any]) -> "Constraint":
+    def constraint(self, grammar: str) -> "Constraint":
         from llguidance import LLMatcher
 
-        try:
-            grammar = LLMatcher.grammar_from_json_schema(json.dumps(dict(schema)), _STYLE, _STRICT)
-        except (TypeError, ValueError, RecursionError) as error:
-            raise Error(f"the JSON schema is not valid JSON ({error})") from None
-        return Constraint(LLMatcher(self._vocabulary, grammar, log_level=0))
+        return Constraint(LLMatcher(self._vocabulary, LLMatcher.grammar_from_lark(grammar), log_level=0))
 
 
 class Constraint:

@@ -44,8 +44,15 @@ class Stream(Iterator[str]):
             raise request.error
         raise StopIteration
 
+    def ready(self) -> str:
+        """The text that has come since the last was taken. This neither computes nor waits."""
+        pieces = self._request.pieces
+        if text := "".join([pieces.popleft() for _ in range(len(pieces))]):
+            self._taken.append(text)
+        return text
+
     def close(self) -> None:
-        self._request.cancel()
+        self._engine.batcher.cancel(self._request)
 
     __del__ = close
 

@@ -123,6 +123,16 @@ def test_the_newest_is_set_aside_and_threads_do_not_deadlock(tiny):
     assert (scores.result() == llamapy.load(tiny).logits(random_tokens(190))).all()
 
 
+def test_cancelled_requests_leave_the_queue_in_one_step(tiny):
+    model = llamapy.load(tiny)
+    streams = [model.stream([token], **SEEDED) for token in range(200)]
+    for stream in streams[100:199]:
+        stream.close()
+    model.engine.step()
+    assert len(model.engine.batcher.requests) == 101
+    assert streams[199].result() == model.generate([199], **SEEDED)
+
+
 def test_the_cache_memory_limits_a_sequence_unless_a_window_does(tiny, tiny_window, notices):
     model = load_with_pages(tiny, 4)
     assert "holds 128 tokens" in notices.text

@@ -7,6 +7,7 @@ import pytest
 from support import llamapy_command
 
 import llamapy
+from llamapy.schema import DEEPEST_REFERENCES
 
 PERSON = {
     "type": "object",
@@ -51,6 +52,7 @@ def test_a_chat_gives_a_sensible_answer(smollm):
         {"json_schema": {"$ref": "other.json"}},
         {"json_schema": {"const": {1, 2}}},
         {"json_schema": "{}"},
+        {"json_schema": {"x-guidance": 1}},
         {"json_schema": {}, "stop": "}"},
     ],
     ids=str,
@@ -59,6 +61,22 @@ def test_a_schema_that_cannot_be_enforced_is_refused(tiny, options):
     with pytest.raises(llamapy.Error, match="schema") as error:
         llamapy.load(tiny).stream("a", **options)
     assert "\n" not in str(error.value)
+
+
+@pytest.mark.parametrize("link", ["REF", '{"items": REF}', '{"properties": {"a": REF}, "required": ["a"]}'])
+def test_a_chain_of_references_never_fills_the_stack(tiny, link):
+    def chain(length):
+        links = {
+            f"d{i}": json.loads(link.replace("REF", f'{{"$ref": "#/$defs/d{i + 1}"}}')) for i in range(length)
+        }
+        return {"$ref": "#/$defs/d0", "$defs": links | {f"d{length}": {}}}
+
+    model = llamapy.load(tiny)
+    longest = (DEEPEST_REFERENCES - 1) // (2 + link.replace("REF", "{}").count("{"))
+    assert model.generate("a", 1, seed=1, json_schema=chain(longest)).tokens
+    for length in longest + 1, 30_000:
+        with pytest.raises(llamapy.Error, match="levels deep"):
+            model.generate("a", 1, json_schema=chain(length))
 
 
 def test_the_command_fails_if_the_json_is_cut_short(tmp_path, tiny):
