@@ -33,10 +33,10 @@ def checked_messages(messages: Any) -> list[Message]:
     checked: list[Message] = []
     for number, message in enumerate(messages, 1):
         match message:
-            case {"role": str(), "content": str()} | {"role": "assistant", "tool_calls": [_, *_]}:
-                checked.append(message)
             case {"role": str(), "content": list(parts)} if all(map(_is_text, parts)):
                 checked.append({**message, "content": "".join(part["text"] for part in parts)})
+            case {"role": str(), "content": str()} | {"role": "assistant", "tool_calls": [_, *_]}:
+                checked.append(message)
             case _:
                 raise Error(f"message {number} must have a 'role', and text as its 'content'")
     return checked

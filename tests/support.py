@@ -3,6 +3,7 @@
 import io
 import json
 import random
+import shutil
 import struct
 import subprocess
 import sys
@@ -18,6 +19,31 @@ TEMPLATE = (
     "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>\n{% endfor %}"
     "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
 )
+CITY = {
+    "type": "object",
+    "properties": {"city": {"type": "string", "maxLength": 8}, "days": {"enum": [1, 2, 3]}},
+    "required": ["city", "days"],
+    "additionalProperties": False,
+}
+
+
+def _tool_template(calls, key="arguments"):
+    call = '{"name": "{{ c.function.name }}", "' + key + '": {{ c.function.arguments | tojson }}}'
+    return "{% if tools %}<s>tools\n{{ tools | tojson }}</s>\n{% endif %}" + TEMPLATE.replace(
+        "{{ m.content }}",
+        "{{ m.content }}{% if 'tool_calls' in m %}" + calls.replace("CALL;", call) + "{% endif %}",
+    )
+
+
+_EACH = "{% for c in m.tool_calls %}"
+TOOL_TEMPLATES = {
+    "tagged": _tool_template(_EACH + "<call>\nCALL;\n</call>\n{% endfor %}"),
+    "control tags": _tool_template(_EACH + "<|call|>\nCALL;\n<|done|>\n{% endfor %}"),
+    "listed": _tool_template("[CALLS][" + _EACH + "CALL;{{ ']' if loop.last else ', ' }}{% endfor %}"),
+    "bare": _tool_template(
+        _EACH + "CALL;{{ '' if loop.last else raise_exception('one') }}{% endfor %}", "parameters"
+    ),
+}
 AWKWARD = [
     "",
     " ",
@@ -137,6 +163,12 @@ def build_llama_2(folder, **settings):
     (folder / "tokenizer.json").unlink()
     (folder / "tokenizer.model").write_bytes(sentencepiece_model())
     return folder
+
+
+def with_template(folder, source, template):
+    shutil.copytree(source, folder / "m")
+    (folder / "m" / "chat_template.jinja").write_text(template, encoding="utf-8")
+    return folder / "m"
 
 
 def edit_json(path, **settings):

@@ -2,14 +2,13 @@
 
 import os
 import re
-import shutil
 import signal
 import subprocess
 import sys
 
 import pytest
 import transformers
-from support import AWKWARD, TEMPLATE, edit_json, llamapy_command, prose, record_steps
+from support import AWKWARD, TEMPLATE, edit_json, llamapy_command, prose, record_steps, with_template
 
 import llamapy
 from llamapy.formats.locate import open_tokenizer
@@ -36,12 +35,6 @@ WITH_A_CALL = [
     {"role": "assistant", "content": "", "tool_calls": [CALL]},
     {"role": "tool", "content": "42", "tool_call_id": "123456789"},
 ]
-
-
-def with_template(folder, source, template):
-    shutil.copytree(source, folder / "m")
-    (folder / "m" / "chat_template.jinja").write_text(template, encoding="utf-8")
-    return folder / "m"
 
 
 @pytest.fixture(scope="module")
