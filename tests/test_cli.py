@@ -165,6 +165,7 @@ def test_the_wheel_runs_elsewhere_without_torch_or_a_compiler(tmp_path, tiny, ll
     )
     torch.save({}, tmp_path / "ckpt.pt")
     assert b".[export]" in plain("ckpt.pt").stderr
+    assert b".[serve]" in plain("serve", "m.gguf").stderr
 
 
 def test_info_lists_an_end_that_only_the_vocabulary_names(tmp_path):

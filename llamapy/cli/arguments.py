@@ -34,6 +34,7 @@ def parse(argv: list[str]) -> Namespace:
     command("run", "continue a prompt", *generating)
     command("chat", "have a conversation", *generating)
     command("batch", "complete every line of a JSON Lines file", _model, _batch, _sampling, _loading)
+    command("serve", "answer OpenAI's HTTP API", _model, _serve, _loading)
     command("export", "convert a model to another format", partial(_model, name="SOURCE"), _export, _json)
     command("info", "describe a model, and how it would run here", _model, _loading, _json)
     command(
@@ -142,6 +143,18 @@ def _batch(parser: ArgumentParser) -> None:
     add("-o", "--output", required=True, metavar="FILE", help="JSON Lines; resumed if it exists")
     add("--force", action="store_true", help="start again, and replace the output")
     add("--ray", metavar="ADDRESS", help="spread the job over this Ray cluster")
+
+
+def _serve(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--host", default="127.0.0.1", help="default: 127.0.0.1; any but a loopback address needs a key")
+    add("--port", type=int, default=8080, metavar="N", help="default: 8080; 0 takes a free one")
+    add("--api-key", metavar="KEY", help="default: $LLAMAPY_API_KEY, which other users cannot see")
+    repeated = partial(add, action="append", default=[])
+    repeated("--allow-host", metavar="NAME", help="accept this Host header, as from a proxy")
+    repeated("--allow-origin", metavar="URL", help="let the web pages of this origin use the server")
+    add("--queue", type=int, default=256, metavar="N", help="choices running or waiting; default: 256")
+    add("--grace", type=int, default=25, metavar="SECONDS", help="to finish after SIGTERM; default: 25")
 
 
 def _export(parser: ArgumentParser) -> None:

@@ -1,0 +1,1 @@
+"""OpenAI's HTTP API over one `Model`. It needs the `[serve]` extra."""

@@ -1,0 +1,99 @@
+"""`/v1/completions`: continuing prompts, and scoring them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ..api import Model
+from ..logprobs import Logprob
+from ..stream import Stream
+from ..tokenizer import TextStream
+from .answer import LEAST_LOGPROB, Answer, Json, token_label
+from .bodies import CompletionBody
+from .pump import Update
+
+DEFAULTS = {"temperature": 1.0, "top_p": 1.0}  # OpenAI's
+
+
+@dataclass
+class _Prompt:
+    text: str
+    tokens: list[int]
+
+
+class TextAnswer(Answer):
+    id_prefix, objects = "cmpl-", ("text_completion", "text_completion")
+
+    def __init__(self, model: Model, name: str, body: CompletionBody) -> None:
+        super().__init__(model, name, body, len(body.prompts))
+        self._body, self._prompts = body, list[_Prompt]()
+        self._positions: dict[int, _Position] = {}  # of the choices that have begun
+
+    def streams(self) -> Iterator[Stream]:
+        body, model = self._body, self._model
+        for given in body.prompts:
+            tokens = model.prompt_tokens(given)
+            shown = body.echo or body.logprobs is not None
+            text = given if isinstance(given, str) else model.tokenizer.decode(tokens) if shown else ""
+            self._prompts.append(_Prompt(text, tokens))
+        options = DEFAULTS | body.sampling()
+        options |= {"max_tokens": body.max_tokens, "json_schema": body.response_format.to_schema()}
+        options |= {"logprobs": body.logprobs, "score_prompt": body.echo and body.logprobs is not None}
+        for prompt in self._prompts:
+            for seed in self._seeds():
+                yield model.stream(prompt.tokens, seed=seed, **options)
+
+    def _choice(self, update: Update) -> Json:
+        tokenizer, prompt = self._model.tokenizer, self._prompts[update.choice // self._n]
+        echo = self._body.echo and update.choice not in self._positions
+        if update.choice not in self._positions:
+            self._positions[update.choice] = _Position(TextStream(tokenizer, prompt.tokens), len(prompt.text))
+        logprobs = None
+        if self._body.logprobs is not None:
+            # Nothing predicts a prompt's first token. Clients expect nulls in its place.
+            entries: list[Logprob | None] = [None, *update.prompt_logprobs] if echo else []
+            entries += update.logprobs
+            offsets = self._prompt_offsets(prompt) if echo else []
+            offsets += [self._positions[update.choice].advance(entry.token) for entry in update.logprobs]
+            logprobs = {
+                "tokens": [token_label(tokenizer, one.token if one else prompt.tokens[0]) for one in entries],
+                "token_logprobs": [one and max(one.logprob, LEAST_LOGPROB) for one in entries],
+                "top_logprobs": [one and self._alternatives(one) for one in entries],
+                "text_offset": offsets,
+            }
+        return {
+            "text": prompt.text + update.text if echo else update.text,
+            "logprobs": logprobs,
+            "finish_reason": update.done and update.done.finish_reason,
+        }
+
+    def _alternatives(self, entry: Logprob) -> dict[str, float]:
+        """The chosen token is always among them. Of two with one label, the likelier stays."""
+        labelled: dict[str, float] = {}
+        for token, logprob in (entry.top | {entry.token: entry.logprob}).items():
+            labelled.setdefault(token_label(self._model.tokenizer, token), max(logprob, LEAST_LOGPROB))
+        return labelled
+
+    def _prompt_offsets(self, prompt: _Prompt) -> list[int]:
+        tokenizer, offsets = self._model.tokenizer, []
+        position = _Position(TextStream(tokenizer, []), 0)
+        for token in prompt.tokens:
+            offsets.append(min(position.advance(token), len(prompt.text)))
+            typed = (
+                "" if tokenizer.piece(token) else tokenizer.spelling(token)
+            )  # a control token, but not BOS
+            position.offset += len(typed) * prompt.text.startswith(typed, position.offset)
+        return offsets
+
+
+@dataclass
+class _Position:
+    """In the prompt and its continuation together, in characters."""
+
+    text: TextStream
+    offset: int
+
+    def advance(self, token: int) -> int:
+        """Returns where the token starts."""
+        start = self.offset
+        self.offset += len(self.text.add(token))
+        return start
