@@ -26,6 +26,7 @@ class Result(NamedTuple):
 
 
 BEST = "llama.cpp", "OpenVINO"
+OURSELVES = ("undisturbed",), ("Python API",)  # ceilings, and not rivals
 # For each table: the heading of each ratio, and the engines that it is taken against.
 RATIOS: dict[str, dict[str, tuple[str, ...]]] = {
     "peers": {
@@ -36,6 +37,8 @@ RATIOS: dict[str, dict[str, tuple[str, ...]]] = {
     },
     "avx2": {"Ratio": ("llama.cpp",)},
     "speculation": {"To off": ("speculation off",), "To llama.cpp": ("llama.cpp",)},
+    "serving": {"To Python": ("Python API",), "To llama-server": ("llama-server",)},
+    "waiting": {"Ratio": ("llama-server",)},
     "llama2.c": {"To -O3": ("llama2.c -O3",), "To -Ofast": ("llama2.c -Ofast",)},
     "costs": {"Ratio": ("llama.cpp",)},
     "contention": {"Ratio": ("undisturbed",)},
@@ -78,8 +81,8 @@ def _ratio(result: Result, rivals: tuple[str, ...]) -> str:
         return ""
     if rivals == (LIMIT,):
         return f"{ratio:.0%}"
-    lost = ratio > 1 if result.table == "costs" else ratio < 1 and result.table != "contention"
-    return f"**{ratio:.2f}, behind**" if lost else f"{ratio:.2f}"
+    lost = ratio > 1 if result.table in ("costs", "waiting") else ratio < 1
+    return f"**{ratio:.2f}, behind**" if lost and rivals not in OURSELVES else f"{ratio:.2f}"
 
 
 def write_page(page: Path, machine: str, results: list[Result]) -> None:

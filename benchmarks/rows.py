@@ -8,7 +8,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from . import commands, engines
+from . import commands, engines, serving
 from .engines import LlamaCpp, Llamapy, Open, OpenVino
 from .files import LLAMA2C_SHAPES, Files
 from .texts import TASKS, chat_rate
@@ -40,6 +40,7 @@ class Rows:
             yield from self._gguf("135M", kind)
         yield from self._avx2()
         yield from self._speculation()
+        yield from self._serving()
         yield from self._llama2c()
         yield from self._start_and_memory()
         yield from self._contention()
@@ -107,6 +108,26 @@ class Rows:
                 f"{size} Q8_0",
                 entrants,
                 len(TASKS[tasks]) * (1 if size == "1.7B" else 6),
+            )
+
+    def _serving(self) -> Iterator[Row]:
+        path, threads = self._files.gguf("135M", "Q8_0"), self._threads
+        servers = [("llamapy", [*commands.LLAMAPY, "serve", path, "--threads", threads, "--no-speculate"])]
+        if program := self._options.llama_server:
+            theirs = [program, "-m", path, "-t", threads, "-np", 16, "-c", 16 * 1280, "-cram", 0]
+            servers += [("llama-server", [*theirs, "-fa", flash]) for flash in ("on", "off")]
+        for work, load in {
+            "One stream": serving.Load(1, 64, 128),
+            "16 streams": serving.Load(16, 64, 128),
+            "16 streams, prompts of 1,024": serving.Load(16, 1024, 128),
+        }.items():
+            ours, *others = (Entrant(name, partial(serving.served_rate, one, load)) for name, one in servers)
+            direct = Entrant("Python API", partial(serving.python_rate, path, threads, load))
+            yield Row("serving", work, "135M Q8_0", [ours, direct, *others])
+            # "Best" is the most, so for a wait only one of their settings enters.
+            wait = partial(partial, serving.milliseconds_to_first_token)
+            yield Row(
+                "waiting", work, "135M Q8_0", [Entrant(name, wait(one, load)) for name, one in servers[:2]]
             )
 
     def _llama2c(self) -> Iterator[Row]:
