@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Iterable, Mapping
-from itertools import chain, count
+from itertools import chain
+from operator import length_hint
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,9 @@ from .tokenizer import Tokenizer
 _STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _STRICT: Any = {"lenient": False, "coerce_one_of": False}
 
-DEEPEST_REFERENCES = 1500  # levels. llguidance follows them by recursion, and a full stack ends the process
+# llguidance follows references and properties by recursion, and a full stack ends the process.
+DEEPEST = 1500  # levels
+PROPERTIES_PER_LEVEL = 10
 
 
 def json_rule(schema: Mapping[str, Any]) -> str:
@@ -24,22 +27,29 @@ def json_rule(schema: Mapping[str, Any]) -> str:
         rule = "%json " + json.dumps({**schema, "x-guidance": settings}, allow_nan=False)
     except (TypeError, ValueError, RecursionError) as error:
         raise Error(f"the JSON schema is not valid JSON ({error})") from None
-    if _longest_chain(schema) > DEEPEST_REFERENCES:
-        raise Error(f"the JSON schema's references could nest over {DEEPEST_REFERENCES:,} levels deep")
+    if _deepest_recursion(schema) > DEEPEST:
+        raise Error("the JSON schema has too many references or properties; make it smaller")
     return rule
 
 
-def _longest_chain(schema: Mapping[str, Any]) -> int:
-    """At most: a chain goes to each target once, from the deepest place that refers to it."""
-    deepest: dict[str, int] = {}
+def _deepest_recursion(schema: Mapping[str, Any]) -> float:
+    """At most: a chain of references goes to each target once, from the deepest place that refers to it."""
+    deepest: dict[tuple[str, int], int] = {}
     level: list[Any] = [schema]
-    for depth in count(1):
+    depth, properties, rebased = 0, 0, False
+    while level:
+        depth += 1
         objects = [value for value in level if isinstance(value, Mapping)]
-        deepest |= {one["$ref"]: depth for one in objects if isinstance(one.get("$ref"), str)}
+        # Below a part with an id of its own, references that read the same may have different targets.
+        rebased |= depth > 1 and any(isinstance(one.get("$id", one.get("id")), str) for one in objects)
+        referring = [one for one in objects if isinstance(one.get("$ref"), str)]
+        deepest |= {(one["$ref"], id(one) * rebased): depth for one in referring}
+        properties += sum(
+            max(length_hint(one.get(key)) for key in ("properties", "required")) for one in objects
+        )
         lists = [value for value in level if isinstance(value, list | tuple)]
-        if not (level := list(chain(*lists, *(one.values() for one in objects)))):
-            break
-    return sum(deepest.values())
+        level = list(chain(*lists, *(one.values() for one in objects)))
+    return sum(deepest.values()) + properties / PROPERTIES_PER_LEVEL
 
 
 class Schemas:

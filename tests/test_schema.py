@@ -7,7 +7,7 @@ import pytest
 from support import llamapy_command
 
 import llamapy
-from llamapy.schema import DEEPEST_REFERENCES
+from llamapy.schema import DEEPEST
 
 PERSON = {
     "type": "object",
@@ -72,11 +72,26 @@ def test_a_chain_of_references_never_fills_the_stack(tiny, link):
         return {"$ref": "#/$defs/d0", "$defs": links | {f"d{length}": {}}}
 
     model = llamapy.load(tiny)
-    longest = (DEEPEST_REFERENCES - 1) // (2 + link.replace("REF", "{}").count("{"))
+    longest = int((DEEPEST - 1) / (2 + link.replace("REF", "{}").count("{") + 0.1 * ("required" in link)))
     assert model.generate("a", 1, seed=1, json_schema=chain(longest)).tokens
     for length in longest + 1, 30_000:
-        with pytest.raises(llamapy.Error, match="levels deep"):
+        with pytest.raises(llamapy.Error, match="too many references"):
             model.generate("a", 1, json_schema=chain(length))
+
+
+def test_nor_do_references_that_read_the_same(tiny):
+    links = {f"d{i}": {"$id": "urn:x/" + "a/" * i, "properties": {"p": {"$ref": "a/"}}} for i in range(400)}
+    with pytest.raises(llamapy.Error, match="too many references"):
+        llamapy.load(tiny).generate("a", 1, json_schema={"$defs": links})
+
+
+def test_nor_do_many_properties(tiny):
+    model, names = llamapy.load(tiny), [f"k{i}" for i in range(15_001)]
+    assert model.generate("a", 1, json_schema={"type": "object", "required": names[1:]}).text.startswith("{")
+    with pytest.raises(llamapy.Error, match="or properties"):
+        model.generate(
+            "a", 1, json_schema={"allOf": [{"required": names[:9000]}, {"required": names[9000:]}]}
+        )
 
 
 def test_the_command_fails_if_the_json_is_cut_short(tmp_path, tiny):

@@ -482,6 +482,7 @@ def test_neutral_values_nulls_and_a_bom_change_nothing(server):
                 ),
             ]
         ],
+        ("/v1/completions", {"prompt": [[]] * 200_000}, "brackets"),
         ("/tokenize", {}, "either"),
         ("/tokenize", {"prompt": "a" * (2**20 + 1)}, "at most"),
         ("/detokenize", {"tokens": [-1]}, "out of range"),

@@ -233,6 +233,16 @@ def test_the_wait_for_requests_has_a_bound(roomy, grace, signals):
         stuck.close()
 
 
+def test_a_schema_that_takes_minutes_to_compile_does_not_hold_up_the_end(tiny):
+    schema = {"patternProperties": {f"^k{number}$": {} for number in range(9000)}}
+    with launched(tiny, "--grace", 0) as server:
+        body = SHORT | {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
+        with closing(server.begin(TEXT, body)):
+            assert server.ask(TEXT, SHORT)[0] == 200
+            server.process.terminate()
+            assert server.process.wait(60) in (0, 1)
+
+
 def mixed_request(seed):
     """(kind, path, body)"""
     rng = random.Random(seed)

@@ -18,6 +18,7 @@ from pydantic_core import from_json
 from .refusals import Refusal
 
 LARGEST_BODY = 8 << 20  # bytes: a million tokens, as text or as ids
+MOST_BRACKETS = 200_000  # in a body. Each may open a list or an object, and millions take seconds to make
 MOST_CHOICES = 128  # `n`, times the number of prompts
 MOST_MESSAGES = 10_000
 MOST_TOOLS = 128
@@ -45,6 +46,8 @@ class Fields(BaseModel):
 
     @classmethod
     def parse(cls, data: bytearray) -> Self:
+        if data.count(b"[") + data.count(b"{") > MOST_BRACKETS:
+            raise Refusal(f"the body may have at most {MOST_BRACKETS:,} opening brackets and braces")
         try:
             return cls.model_validate(from_json(data.decode("utf-8-sig"), allow_inf_nan=False))
         except ValidationError as errors:

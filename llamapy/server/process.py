@@ -1,6 +1,7 @@
 """Listening, and ending in good order."""
 
 import asyncio
+import os
 import re
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -94,6 +95,7 @@ class _Server(uvicorn.Server):
     def _cut(self) -> None:
         self._pump.fail_all(Refusal("the server is stopping", status=503))
         self._loop.call_later(1, self._hang_up)
+        self._loop.call_later(4, os._exit, 1)  # a thread that compiles a schema cannot be stopped
 
     def _hang_up(self) -> None:
         """On those that neither read their reply nor finish their request."""

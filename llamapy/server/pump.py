@@ -18,7 +18,7 @@ from .metrics import Metrics
 from .refusals import Refusal
 
 # Writing and reading an event takes the cores from the model, so tokens that come faster share one.
-EVENT_INTERVAL = 0.04  # seconds
+EVENT_INTERVAL = 0.05  # seconds
 
 
 class Update(NamedTuple):
