@@ -51,6 +51,7 @@ def load(folder, tiny, template, control=("[CALLS]", "<|call|>", "<|done|>")):
     path = with_template(folder, tiny, template) / "tokenizer.json"
     tokenizer = tokenizers.Tokenizer.from_file(str(path))
     tokenizer.add_special_tokens(list(control))
+    tokenizer.add_tokens(["<call>", "</call>"])  # as Qwen's tags are: single tokens, but text
     tokenizer.save(str(path))
     return llamapy.load(path.parent)
 
