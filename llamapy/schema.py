@@ -104,6 +104,6 @@ class Constraint:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            raise Error(
-                f"the JSON schema cannot be followed: {self._matcher.get_error().splitlines()[0]:.300}"
-            )
+            cause = self._matcher.get_error().splitlines()[0]
+            cause = cause.rpartition("failed to compile JSON schema: ")[2]  # after its place in our grammar
+            raise Error(f"the JSON schema cannot be followed: {cause:.300}")
