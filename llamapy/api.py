@@ -145,9 +145,8 @@ class Model:
         elif options.ignore_eos:
             stop_ids = frozenset()
         sampler = Sampler(options, prompt, count, constraint)
-        text = TextStream(
-            self.tokenizer, [] if reply else prompt, options.stop
-        )  # a reply is a text of its own
+        before = [] if reply else prompt  # a reply is a text of its own
+        text = TextStream(self.tokenizer, before, options.stop)
         shorten = chat.shorten if chat else None
         kind = ScoredGeneration if options.score_prompt else Generation
         request = kind(prompt, options, sampler, text, stop_ids, self.context, shorten, self.speculate)

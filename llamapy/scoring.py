@@ -32,7 +32,7 @@ def score(engine: Engine, tokens: list[int], count: int, reusable: bool = False)
         while not request.finish_reason:
             engine.step_or_wait()
     finally:
-        request.cancel()
+        engine.batcher.cancel(request)
     if request.error:
         raise request.error
     return logits

@@ -15,7 +15,6 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from .errors import Error
 from .tokenizer import Tokenizer
-from .tokenizer.base import any_of
 
 LONGEST_PROMPT = 64 << 20  # characters; a template that writes more is broken
 
@@ -54,7 +53,7 @@ class ChatTemplate:
         # guess it, and no filter changes it.
         self._mark = mark = str(secrets.randbits(80)).zfill(25)
         self._marked = re.compile(rf"{mark}(\d+?){mark}")
-        self._control = any_of(tokenizer.control_tokens)
+        self._control = tokenizer.control_pattern
 
     def render(self, messages: list[Any], variables: Mapping[str, Any]) -> str:
         ends = {"bos_token": self._tokenizer.bos_id, "eos_token": self._tokenizer.eos_id}

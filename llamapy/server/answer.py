@@ -69,10 +69,8 @@ class Answer(ABC):
 
     def _usage(self) -> Json:
         firsts = [done for index, done in self._done.items() if index % self._n == 0]  # a prompt counts once
-        prompt, new = (
-            sum(done.prompt_tokens for done in firsts),
-            sum(len(d.tokens) for d in self._done.values()),
-        )
+        prompt = sum(done.prompt_tokens for done in firsts)
+        new = sum(len(done.tokens) for done in self._done.values())
         return {
             "prompt_tokens": prompt,
             "completion_tokens": new,

@@ -8,16 +8,14 @@ from typing import TypeVar
 from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
-from pydantic_core import to_json
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from ..api import Model
-from .answer import Json
 from .bodies import LARGEST_BODY, ChatBody, CompletionBody, DetokenizeBody, Fields, TokenizeBody
 from .chat import ChatAnswer
 from .completions import TextAnswer
-from .delivery import GONE, Delivery
+from .delivery import Delivery, json_response
 from .guard import Access, Guard
 from .metrics import Counting, Metrics
 from .pump import Pump
@@ -53,13 +51,13 @@ def create_app(
 
     @app.get("/v1/models")
     async def list_models() -> Response:
-        return _json({"object": "list", "data": [card]})
+        return json_response({"object": "list", "data": [card]})
 
     @app.get("/v1/models/{wanted:path}")
     async def describe_model(wanted: str) -> Response:
         if wanted != name:
             raise Refusal(f"this server's model is {name}", "model", 404, "model_not_found")
-        return _json(card)
+        return json_response(card)
 
     @app.post("/tokenize")
     async def tokenize(request: Request) -> Response:
@@ -67,17 +65,17 @@ def create_app(
         bos = model.tokenizer.adds_bos and (body.content is None if body.bos is None else body.bos)
         work = workers.submit(model.tokenizer.encode, body.prompt or body.content or "", bos)
         tokens = await asyncio.wrap_future(work)
-        return _json({"tokens": tokens, "count": len(tokens), "max_model_len": model.context})
+        return json_response({"tokens": tokens, "count": len(tokens), "max_model_len": model.context})
 
     @app.post("/detokenize")
     async def detokenize(request: Request) -> Response:
         body = await _read(request, DetokenizeBody)
         text = await asyncio.wrap_future(workers.submit(model.tokenizer.decode, body.tokens))
-        return _json({"prompt": text, "content": text})
+        return json_response({"prompt": text, "content": text})
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
-        return _json({"status": "ok"})
+        return json_response({"status": "ok"})
 
     @app.get("/metrics")
     async def report() -> Response:
@@ -96,11 +94,7 @@ async def _read(request: Request, kind: type[Body]) -> Body:
                 if len(data) > LARGEST_BODY:
                     break
     except ClientDisconnect:
-        raise Refusal("the client has left", status=GONE) from None
+        raise Refusal.client_left() from None
     if max(announced, len(data)) > LARGEST_BODY:
         raise Refusal(f"the body may have at most {LARGEST_BODY:,} bytes", status=413)
     return kind.parse(data)
-
-
-def _json(content: Json) -> Response:
-    return Response(to_json(content), media_type="application/json")

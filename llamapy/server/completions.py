@@ -26,13 +26,14 @@ class TextAnswer(Answer):
     def __init__(self, model: Model, name: str, body: CompletionBody) -> None:
         super().__init__(model, name, body, len(body.prompts))
         self._body, self._prompts = body, list[_Prompt]()
-        self._positions: dict[int, _Position] = {}  # of the choices that have begun
+        self._begun: set[int] = set()  # choices
+        self._positions: dict[int, _Position] = {}  # theirs, if log-probabilities are wanted
 
     def streams(self) -> Iterator[Stream]:
         body, model = self._body, self._model
+        shown = body.echo or body.logprobs is not None
         for given in body.prompts:
             tokens = model.prompt_tokens(given)
-            shown = body.echo or body.logprobs is not None
             text = given if isinstance(given, str) else model.tokenizer.decode(tokens) if shown else ""
             self._prompts.append(_Prompt(text, tokens))
         options = DEFAULTS | body.sampling()
@@ -43,27 +44,29 @@ class TextAnswer(Answer):
                 yield model.stream(prompt.tokens, seed=seed, **options)
 
     def _choice(self, update: Update) -> Json:
-        tokenizer, prompt = self._model.tokenizer, self._prompts[update.choice // self._n]
-        echo = self._body.echo and update.choice not in self._positions
-        if update.choice not in self._positions:
-            self._positions[update.choice] = _Position(TextStream(tokenizer, prompt.tokens), len(prompt.text))
-        logprobs = None
-        if self._body.logprobs is not None:
-            # Nothing predicts a prompt's first token. Clients expect nulls in its place.
-            entries: list[Logprob | None] = [None, *update.prompt_logprobs] if echo else []
-            entries += update.logprobs
-            offsets = self._prompt_offsets(prompt) if echo else []
-            offsets += [self._positions[update.choice].advance(entry.token) for entry in update.logprobs]
-            logprobs = {
-                "tokens": [token_label(tokenizer, one.token if one else prompt.tokens[0]) for one in entries],
-                "token_logprobs": [one and max(one.logprob, LEAST_LOGPROB) for one in entries],
-                "top_logprobs": [one and self._alternatives(one) for one in entries],
-                "text_offset": offsets,
-            }
+        prompt = self._prompts[update.choice // self._n]
+        echo = self._body.echo and update.choice not in self._begun
+        self._begun.add(update.choice)
         return {
             "text": prompt.text + update.text if echo else update.text,
-            "logprobs": logprobs,
+            "logprobs": None if self._body.logprobs is None else self._logprobs(update, prompt, echo),
             "finish_reason": update.done and update.done.finish_reason,
+        }
+
+    def _logprobs(self, update: Update, prompt: _Prompt, echo: bool) -> Json:
+        tokenizer = self._model.tokenizer
+        if update.choice not in self._positions:
+            self._positions[update.choice] = _Position(TextStream(tokenizer, prompt.tokens), len(prompt.text))
+        # Nothing predicts a prompt's first token. Clients expect nulls in its place.
+        entries: list[Logprob | None] = [None, *update.prompt_logprobs] if echo else []
+        entries += update.logprobs
+        offsets = self._prompt_offsets(prompt) if echo else []
+        offsets += [self._positions[update.choice].advance(entry.token) for entry in update.logprobs]
+        return {
+            "tokens": [token_label(tokenizer, one.token if one else prompt.tokens[0]) for one in entries],
+            "token_logprobs": [one and max(one.logprob, LEAST_LOGPROB) for one in entries],
+            "top_logprobs": [one and self._alternatives(one) for one in entries],
+            "text_offset": offsets,
         }
 
     def _alternatives(self, entry: Logprob) -> dict[str, float]:
@@ -78,10 +81,10 @@ class TextAnswer(Answer):
         position = _Position(TextStream(tokenizer, []), 0)
         for token in prompt.tokens:
             offsets.append(min(position.advance(token), len(prompt.text)))
-            typed = (
-                "" if tokenizer.piece(token) else tokenizer.spelling(token)
-            )  # a control token, but not BOS
-            position.offset += len(typed) * prompt.text.startswith(typed, position.offset)
+            # A control token takes room where it was typed, and an added BOS takes none.
+            spelling = tokenizer.spelling(token)
+            if not tokenizer.piece(token) and prompt.text.startswith(spelling, position.offset):
+                position.offset += len(spelling)
         return offsets
 
 

@@ -12,7 +12,6 @@ from .answer import Answer, Json
 from .pump import Job, Pump, Update
 from .refusals import Refusal
 
-GONE = 499  # the usual status, in logs and metrics, of a request whose client has left
 EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -30,16 +29,17 @@ class Delivery(Response):
         listener = asyncio.create_task(self._await_disconnect(job, receive))
         try:
             await asyncio.get_running_loop().run_in_executor(self._workers, self._start, job)
-            await (
-                self._send_events(job, send) if job.streaming else self._send_whole(job, scope, receive, send)
-            )
+            if job.streaming:
+                await self._send_events(job, send)
+            else:
+                await self._send_whole(job, scope, receive, send)
         finally:
             listener.cancel()
             self._pump.release(job)
 
     async def _await_disconnect(self, job: Job, receive: Receive) -> None:
         await receive()  # the body has been read, so nothing else can come
-        self._pump.fail(job, Refusal("the client has left", status=GONE))
+        self._pump.fail(job, Refusal.client_left())
 
     def _start(self, job: Job) -> None:
         try:
@@ -54,8 +54,7 @@ class Delivery(Response):
         while not self._answer.finished:
             choices.append(self._answer.choice(await _next_update(job)))
         choices.sort(key=itemgetter("index"))
-        body = to_json(self._answer.envelope(choices, last=True))
-        await Response(body, media_type="application/json")(scope, receive, send)
+        await json_response(self._answer.envelope(choices, last=True))(scope, receive, send)
 
     async def _send_events(self, job: Job, send: Send) -> None:
         answer = self._answer
@@ -79,6 +78,10 @@ async def _next_update(job: Job) -> Update:
     if isinstance(news, Refusal):
         raise news
     return news
+
+
+def json_response(content: Json) -> Response:
+    return Response(to_json(content), media_type="application/json")
 
 
 def _event(content: Json) -> bytes:

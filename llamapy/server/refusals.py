@@ -37,6 +37,10 @@ class Refusal(Error):
         )
         return cls(f"the server failed ({kind})", status=500)
 
+    @classmethod
+    def client_left(cls) -> "Refusal":
+        return cls("the client has left", status=499)  # the usual status for that in metrics
+
     def body(self) -> dict[str, Any]:
         kind = "server_error" if self.status >= 500 else _TYPES.get(self.status, "invalid_request_error")
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}

@@ -97,6 +97,11 @@ class Tokenizer(ABC):
             and (token == self.eos_id or _MARKER.fullmatch(spelling) or not self.piece(token))
         }
 
+    @cached_property
+    def control_pattern(self) -> re.Pattern[str]:
+        """Finds their spellings. Splitting by it puts them at the odd places."""
+        return any_of(self.control_tokens)
+
     def _special_ids(self) -> Iterable[int]:
         """Where to look for those."""
         return range(self.vocab_size)

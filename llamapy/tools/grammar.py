@@ -17,9 +17,9 @@ def reply_grammar(
     """`tools` has each name's arguments. A reply without a call fits `answer`, or else is free text."""
 
     def literal(text: str) -> str:
-        parts = style.control.split(text)
+        parts = style.tokenizer.control_pattern.split(text)
         return " ".join(
-            f"<[{style.control_tokens[part]}]>" if index % 2 else _quoted(part)
+            f"<[{style.tokenizer.control_tokens[part]}]>" if index % 2 else _quoted(part)
             for index, part in enumerate(parts)
             if part
         )
@@ -51,7 +51,7 @@ def reply_grammar(
         for number, name in enumerate(tools):
             rules[f"until_{number}[lazy]"] = f"TEXT {_either(map(_quoted, style.triggers([name])))}"
             starts.append(f"until_{number} tail_{number} rest")
-        if style.control.match(style.opening):
+        if style.tokenizer.control_pattern.match(style.opening):
             starts.append(f"TEXT? {calls}")
     return "\n".join(f"{name}: {rule}" for name, rule in {"start": _either(starts), **rules}.items())
 

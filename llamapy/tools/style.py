@@ -2,9 +2,9 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import product
 from typing import Any
 
@@ -25,9 +25,10 @@ class CallStyle:
     key: str
     between: str | None  # None if a reply may have only one call
     closing: str
-    control_tokens: Mapping[str, int]  # those parts may spell some, which a reply's text does not show
+    tokenizer: Tokenizer  # those parts may spell its control tokens, which a reply's text does not show
 
     @classmethod
+    @lru_cache(maxsize=1)  # a server asks for each request
     def of(cls, template: ChatTemplate, tokenizer: Tokenizer) -> "CallStyle | None":
         """None if the template leaves tools out, or writes a call as anything but one JSON object."""
         before, _, after = _render(template, {"content": _SAID}).partition(_SAID)
@@ -38,15 +39,11 @@ class CallStyle:
         ends = any_of([after, *map(tokenizer.spelling, template.end_of_turn)])
         closing = ends.split(one[call.end() :])[0].rstrip()
         parts = _CALL.split(two)  # before, key, between, key, after
-        return cls(opening, call[1], parts[2] if len(parts) == 5 else None, closing, tokenizer.control_tokens)
-
-    @cached_property
-    def control(self) -> re.Pattern[str]:
-        return any_of(self.control_tokens)
+        return cls(opening, call[1], parts[2] if len(parts) == 5 else None, closing, tokenizer)
 
     @cached_property
     def shown_opening(self) -> str:
-        return self.control.sub("", self.opening).lstrip()
+        return self.tokenizer.control_pattern.sub("", self.opening).lstrip()
 
     @property
     def tag(self) -> str | None:
