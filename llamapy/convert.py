@@ -128,10 +128,12 @@ def made_in_order(parts: list[Part]) -> Generator[np.ndarray, None, None]:
 
 
 def load_weights(source: Checkpoint, progress: Progress) -> TransformerWeights:
+    return TransformerWeights.from_tensors(source.config, load_tensors(source.tensors, progress))
+
+
+def load_tensors(tensors: dict[str, StoredTensor], progress: Progress) -> dict[str, Matrix | np.ndarray]:
     """Tiles that a file has stay where they are mapped. The rest go into one allocation."""
-    loose = {
-        name: tensor for name, tensor in source.tensors.items() if len(tensor.shape) == 2 and not tensor.tiled
-    }
+    loose = {name: tensor for name, tensor in tensors.items() if len(tensor.shape) == 2 and not tensor.tiled}
     parts = [part for tensor in loose.values() for part in kernel_order(tensor)]
     memory, done = aligned_zeros(sum(part.size for part in parts)), 0
     for tiles in made_in_order(parts):
@@ -140,10 +142,10 @@ def load_weights(source: Checkpoint, progress: Progress) -> TransformerWeights:
         progress("converting", done, len(memory))
 
     weights: dict[str, Matrix | np.ndarray] = {}
-    for name, tensor in source.tensors.items():
+    for name, tensor in tensors.items():
         if name in loose:
             data, memory = np.split(memory, [tensor.format.nbytes(tensor.shape)])
             weights[name] = Matrix(tensor.format, tensor.shape, data)
         else:
             weights[name] = tensor.tiled or tensor.values(0, tensor.shape[0]).ravel()
-    return TransformerWeights.from_tensors(source.config, weights)
+    return weights

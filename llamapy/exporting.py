@@ -5,19 +5,25 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import NamedTuple
 
+from .calibration import Calibration, Calibrator
 from .convert import choose_formats, converted, made_in_order
 from .errors import Error
-from .files import Part, write_atomically
+from .files import Part, check_writable, write_atomically
 from .formats.checkpoint import Checkpoint
 from .formats.diagnose import about
 from .formats.locate import PathLike, open_checkpoint
-from .formats.targets import TARGETS
+from .formats.targets import TARGETS, Files
+from .options import whole_number
 from .progress import Progress, no_progress
 
 
-class Exported(NamedTuple):
+class Sizes(NamedTuple):
     source_bytes: int
     files: dict[Path, int]  # with their sizes
+
+
+class Exported(Sizes):
+    calibration: Calibration | None = None
 
 
 def export(
@@ -28,6 +34,9 @@ def export(
     format: str | None = None,
     tokenizer: PathLike | None = None,
     force: bool = False,
+    calibrate: bool = False,
+    calibration_text: str | None = None,
+    seed: int = 0,
     progress: Progress = no_progress,
 ) -> Exported:
     """Write anything that `load` opens in a file format, with its matrices in `dtype` or as stored."""
@@ -37,15 +46,48 @@ def export(
         raise Error(f"the format {format!r} is unknown; choose from {', '.join(TARGETS)}")
     if dtype not in (None, *(dtypes := TARGETS[format].dtypes)):
         raise Error(f"the {format} format cannot have the dtype {dtype!r}; choose from {', '.join(dtypes)}")
-    return _write(open_checkpoint(source, tokenizer, progress), path, dtype, format, force, progress)
+    _check_calibration(dtype, calibrate, calibration_text, seed)
+
+    original = open_checkpoint(source, tokenizer, progress)
+    model = converted(original, choose_formats(original, dtype, format))
+    calibrator = Calibrator(original, model) if calibrate else None
+    with about(path):
+        files = TARGETS[format].files(calibrator.model if calibrator else model, path)
+    calibration = None
+    if calibrator:  # it takes minutes, so whatever would be refused afterwards is refused first
+        with about(path):
+            if _is_taken(path, original) and not force:
+                raise Error("a file has this name; give --force to replace it")
+            check_writable(path)
+        calibration = calibrator.run(calibration_text, int(seed), progress)
+    exported = _write(original, files, path, force, progress)
+    exported.calibration = calibration
+    return exported
 
 
-def _write(
-    source: Checkpoint, output: Path, dtype: str | None, target: str, force: bool, progress: Progress
-) -> Exported:
-    model = converted(source, choose_formats(source, dtype, target))
-    with about(output):
-        files = TARGETS[target].files(model, output)
+def _check_calibration(dtype: str | None, calibrate: bool, text: str | None, seed: int) -> None:
+    if not isinstance(calibrate, bool) or not isinstance(text, str | None):
+        raise Error("calibrate must be True or False, and calibration_text a string: the text itself")
+    if calibrate and dtype != "q4_0":
+        raise Error("only q4_0 is calibrated; give --dtype q4_0")
+    if (whole_number("the seed", seed, 0) or text is not None) and not calibrate:
+        raise Error("a seed or a text is only used to calibrate; give --calibrate")
+    if text is not None and not text.strip():
+        raise Error("the text to calibrate on is empty; give none, and the model writes its own")
+
+
+def _is_taken(path: Path, source: Checkpoint) -> bool:
+    """By a file that `force` may replace."""
+    if not path.exists():
+        return False
+    if not path.is_file():
+        raise Error("this exists and is not a file; name the file to write")
+    if any(path.samefile(file) for file in source.files):
+        raise Error("this is the source; choose another name for the output")
+    return True
+
+
+def _write(source: Checkpoint, files: Files, output: Path, force: bool, progress: Progress) -> Exported:
     sizes = {path: sum(part.size for part in parts) for path, parts in files.items()}
     done, total = 0, sum(sizes.values())
 
@@ -63,13 +105,7 @@ def _write(
 
     for path in sorted(files, key=sizes.__getitem__):  # what is quick to refuse comes first
         with about(path):
-            if not path.exists():
-                continue
-            if not path.is_file():
-                raise Error("this exists and is not a file; name the file to write")
-            if any(path.samefile(file) for file in source.files):
-                raise Error("this is the source; choose another name for the output")
-            if not force:
+            if _is_taken(path, source) and not force:
                 if not is_written(path):
                     raise Error("a different file has this name; give --force to replace it")
                 del files[path]

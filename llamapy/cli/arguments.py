@@ -163,6 +163,15 @@ def _export(parser: ArgumentParser) -> None:
     add("--dtype", choices=["f32", "f16", "bf16", "q8_0", "q4_0"], help="default: as stored")
     add("--format", choices=formats, help="default: gguf for a .gguf name, else bin")
     add("--force", action="store_true", help="replace a different file of that name")
+    add(
+        "--calibrate",
+        nargs="?",
+        const=True,
+        default=False,
+        metavar="TEXT_FILE",
+        help="take minutes to make q4_0 more accurate, on text that the model writes or on this",
+    )
+    add("-s", "--seed", type=int, default=0, metavar="N", help="of the text that it writes; default: 0")
 
 
 def _tokenize(parser: ArgumentParser) -> None:

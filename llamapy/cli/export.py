@@ -3,10 +3,11 @@
 import signal
 import sys
 from argparse import Namespace
+from dataclasses import asdict
 
 from ..exporting import export
 from ..progress import megabytes
-from .common import print_report, progress_bars
+from .common import print_report, progress_bars, read_text
 
 
 def main(options: Namespace) -> None:
@@ -14,16 +15,21 @@ def main(options: Namespace) -> None:
     for name in ("SIGTERM", "SIGHUP"):
         if (number := getattr(signal, name, None)) and signal.getsignal(number) is signal.SIG_DFL:
             signal.signal(number, lambda received, _: sys.exit(128 + received))
+    text = read_text(options.calibrate) if isinstance(options.calibrate, str) else None
     with progress_bars(smallest=1) as progress:
-        source_bytes, files = export(
+        exported = export(
             options.model,
             options.output,
             options.dtype,
             format=options.format,
             tokenizer=options.tokenizer,
             force=options.force,
+            calibrate=options.calibrate is not False,
+            calibration_text=text,
+            seed=options.seed,
             progress=progress,
         )
+    source_bytes, files = exported
     sizes = {str(path): size for path, size in files.items()}
     facts = {
         "output": options.output,
@@ -31,5 +37,11 @@ def main(options: Namespace) -> None:
         "source_bytes": source_bytes,
         "files": sizes,
     }
-    lines = {f"from {options.model}": source_bytes} | {f"to {path}": size for path, size in sizes.items()}
-    print_report(options, facts, {label: megabytes(size) for label, size in lines.items()})
+    listed = {f"from {options.model}": source_bytes} | {f"to {path}": size for path, size in sizes.items()}
+    lines = {label: megabytes(size) for label, size in listed.items()}
+    if report := exported.calibration:
+        facts["calibration"] = asdict(report)
+        lines["calibrated on"] = f"{report.tokens:,} tokens"
+        lines["KL divergence"] = f"{report.kl_divergence:.4f} on {report.held_out_tokens:,} other tokens"
+        lines["without calibration"] = f"{report.uncalibrated_kl_divergence:.4f}"
+    print_report(options, facts, lines)

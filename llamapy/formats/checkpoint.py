@@ -40,6 +40,10 @@ class StoredTensor:
         tensor = cls(shape, format, read)
         return tensor
 
+    @classmethod
+    def in_memory(cls, rows: np.ndarray, shape: tuple[int, ...], format: Format) -> "StoredTensor":
+        return cls(shape, format, lambda start, stop: rows[start:stop])
+
     @property
     def columns(self) -> int:
         return self.shape[1] if len(self.shape) > 1 else 1

@@ -25,6 +25,7 @@ ACTIVATION_SCALE, ACTIVATION_TERMS = 8, 9  # see `activation_words`
 SPAN = 16  # most tokens of one sequence that attend in one job
 SEGMENT = 256  # slots under one partial softmax
 MOST_QUERIES = 8  # in a register tile of attention, on any CPU
+FEEDBACK_TRIALS = 128  # scales that calibration tries on each block
 LARGEST_HALF = 65504.0
 LARGEST_CACHED = {"f32": math.inf, "f16": LARGEST_HALF, "bf16": 65280.0}  # a bf16 must fit a session's f16
 DIGITS = 256  # of the sampler's sort

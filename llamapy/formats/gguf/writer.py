@@ -31,8 +31,7 @@ def write(source: Checkpoint) -> list[Part]:
 
     tensors = GGUF[architecture].from_ours(config, source.tensors)
     if table is not None:
-        rows = table[:, None].view(np.uint8)
-        tensors[settings.ROPE_TABLE] = StoredTensor(table.shape, F32, lambda start, stop: rows[start:stop])
+        tensors[settings.ROPE_TABLE] = StoredTensor.in_memory(table[:, None].view(np.uint8), table.shape, F32)
     usual = Counter(t.format.name.upper() for t in tensors.values() if len(t.shape) == 2).most_common(1)[0][0]
     labels = [kind for kind in gguf.LlamaFileType if kind.name.partition("_")[2] in (usual, f"{usual}_M")]
     keys |= {"general.file_type": int(labels[0]) if labels else None, "general.quantization_version": 2}

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ....quant import FORMATS
-from . import bandwidth, ladder, operators, quantize, sampling, threads
+from . import bandwidth, ladder, operators, quantize, sampling, threads, weights
 from .attention import attention_kernels
 from .matmul import matmul_kernels
 
@@ -33,7 +33,9 @@ def entry_points(library: str) -> list[Callable[..., Any]]:
         case ["threads"]:
             return [threads.lead, threads.follow]
         case ["quantize"]:
-            return [quantize.quantize_q8_0, quantize.quantize_q4_0]
+            return [weights.quantize_q8_0, weights.quantize_q4_0]
+        case ["calibrate"]:
+            return [weights.round_with_feedback]
         case ["bandwidth"]:
             return [bandwidth.read_rows]
         case ["ladder", "scalar"]:

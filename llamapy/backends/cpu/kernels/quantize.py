@@ -1,10 +1,10 @@
-"""Rounding floats to codes, 32 at a time: activations at every step, and weights once."""
+"""Rounding activations for a matmul, 32 at a time, at every step."""
 
-from numba import float32, int32
+from numba import int32
 
 from ....quant import BLOCK
-from ..abi import ACTIVATION_SCALE, ACTIVATION_TERMS, LARGEST_HALF, Bytes, Floats, Job, Rows, activation_words
-from .language import as_bytes, as_halves, as_words, inline, row
+from ..abi import ACTIVATION_SCALE, ACTIVATION_TERMS, Job, Rows, activation_words
+from .language import as_bytes, as_words, inline, row
 from .simd import (
     ROUNDER,
     Vector,
@@ -14,13 +14,10 @@ from .simd import (
     load,
     max_lanes,
     maximum,
-    minimum,
     narrow,
     scalar,
     store,
     sum_lanes,
-    to_integer,
-    where_less,
 )
 
 _activation_words = inline(activation_words)
@@ -57,41 +54,3 @@ def quantize_activations(job: Job, out: Rows, x: Rows, zero_point: int, run: int
 def narrow_activations(job: Job, out: Rows, x: Rows) -> None:
     for token in range(job.first, job.last):
         narrow(row(out, token), row(x, token), x.stride)
-
-
-# These write GGUF's blocks, and round as it does. They tell whether the format could hold the weights.
-
-
-def quantize_q8_0(out: Bytes, weights: Floats, count: int) -> bool:
-    for start in range(0, count, BLOCK):
-        values = load(weights + start, BLOCK)
-        scale = largest_magnitude(values) / 127.0
-        if not scalar(scale) <= LARGEST_HALF:
-            return False
-        steps = values * _inverse(scalar(scale))
-        store(as_halves(out), scale)
-        store(out + 2, to_integer(steps + where_less(steps, 0.0, -0.49999997, 0.49999997)))
-        out += 2 + BLOCK
-    return True
-
-
-def quantize_q4_0(out: Bytes, weights: Floats, count: int) -> bool:
-    for start in range(0, count, BLOCK):
-        largest, extreme = scalar(largest_magnitude(load(weights + start, BLOCK))), start
-        if not largest <= 8 * LARGEST_HALF:
-            return False
-        while abs(weights[extreme]) < largest:
-            extreme += 1
-        scale = load(weights + extreme, 1) / -8.0  # codes reach from -8 to 7: the extreme gets the long side
-        inverse = _inverse(scalar(scale))
-        low = minimum(to_integer(load(weights + start, 16) * inverse + 8.5), 15)
-        high = minimum(to_integer(load(weights + start + 16, 16) * inverse + 8.5), 15)
-        store(as_halves(out), scale)
-        store(out + 2, low | high << 4)
-        out += 2 + BLOCK // 2
-    return True
-
-
-@inline
-def _inverse(scale: float) -> float:
-    return float32(1) / scale if abs(scale) > 1e-30 else float32(0)

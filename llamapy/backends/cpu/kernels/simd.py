@@ -104,6 +104,14 @@ def zeros(rows: Any, lanes: Any) -> Definition:
 
 
 @primitive
+def lane_numbers(lanes: Any) -> Definition:
+    """0.0, 1.0, 2.0 and so on."""
+    kind = VectorType(types.float32, 1, lanes.literal_value)
+    registers = [_FLOATS([*range(start, start + _WIDTH)]) for start in range(0, kind.lanes, _WIDTH)]
+    return kind, lambda context, builder, _: cgutils.pack_array(builder, registers)
+
+
+@primitive
 def load(pointer: Any, lanes: Any, rows: Any = None, stride: Any = None) -> Definition:
     """`rows` runs (one by default) of `lanes` elements, `stride` elements apart. Halves become floats."""
     dtype = types.int32 if pointer.dtype == types.int32 else types.float32

@@ -1,0 +1,137 @@
+"""Rounding weights to GGUF's blocks. Each kernel tells whether the format could hold them.
+
+With four bits, the choice of a block's scale matters. So several are tried at once, one in each lane.
+"""
+
+from numba import float32
+
+from ....quant import BLOCK
+from ..abi import FEEDBACK_TRIALS, LARGEST_HALF, Bytes, Floats, Ints
+from .language import as_halves, inline
+from .quantize import largest_magnitude
+from .simd import (
+    ROUNDER,
+    Vector,
+    fma,
+    lane_numbers,
+    load,
+    max_lanes,
+    maximum,
+    minimum,
+    scalar,
+    store,
+    to_integer,
+    where_less,
+    zeros,
+)
+
+Q4_BYTES = 2 + BLOCK // 2
+LARGEST_Q4 = 6 * LARGEST_HALF  # for any scale that a search may find to fit a half
+
+
+def quantize_q8_0(out: Bytes, weights: Floats, count: int) -> bool:
+    """It rounds as llama.cpp does."""
+    for start in range(0, count, BLOCK):
+        values = load(weights + start, BLOCK)
+        scale = largest_magnitude(values) / 127.0
+        if not scalar(scale) <= LARGEST_HALF:
+            return False
+        steps = values * _inverse(scalar(scale))
+        store(as_halves(out), scale)
+        store(out + 2, to_integer(steps + where_less(steps, 0.0, -0.49999997, 0.49999997)))
+        out += 2 + BLOCK
+    return True
+
+
+def quantize_q4_0(out: Bytes, weights: Floats, count: int) -> bool:
+    """Round in 16 ways, fit a scale to each by least squares, and keep the one that errs least.
+
+    Large weights count more, which measures better than treating all alike. Nothing here is fused or
+    summed across lanes, so every CPU writes the same bytes.
+    """
+    reaches = -7.0 - lane_numbers(16) * 0.125  # codes go from -8 to 7: the extreme gets the long side
+    for start in range(0, count, BLOCK):
+        block = weights + start
+        extreme = _extreme(block)
+        if not abs(extreme) <= LARGEST_Q4:
+            return False
+        unit, matches, squares = _inverse(extreme), zeros(1, 16), zeros(1, 16) + 1e-30
+        for column in range(BLOCK):
+            weight = load(block + column, 1) * unit
+            codes = _nearest_code(weight * reaches)
+            counted = codes * (weight * weight + 0.2)
+            matches, squares = matches + counted * weight, squares + counted * codes
+        scales = matches / squares
+        _store_q4(out, block, _where_largest(matches * scales, scales) * extreme)
+        out += Q4_BYTES
+    return True
+
+
+def round_with_feedback(
+    out: Bytes, weights: Floats, count: int, order: Ints, feedback: Floats, costs: Floats, scratch: Floats
+) -> bool:
+    """q4_0 blocks whose columns are rounded in `order`, so that each can make up for those before it.
+
+    The j-th aims at its weight, plus feedback[j, i] times the error of each i-th before it. Missing that
+    aim costs costs[j] times the square. The scratch has room for (2 * 32 + 1, FEEDBACK_TRIALS).
+    """
+    trials = lane_numbers(FEEDBACK_TRIALS)
+    spread = trials * (8 / 3 / FEEDBACK_TRIALS)
+    reaches = where_less(spread, 2.0, -7.0 - spread, spread * 3.0)  # a quarter try the short side, 6 to 8
+    errors, aims = scratch, scratch + BLOCK * FEEDBACK_TRIALS
+    chosen = aims + BLOCK * FEEDBACK_TRIALS
+    for start in range(0, count, BLOCK):
+        block = weights + start
+        extreme = _extreme(block)
+        if not abs(extreme) <= LARGEST_Q4:
+            return False
+        scales, inverses, cost = extreme / reaches, reaches * _inverse(extreme), zeros(1, FEEDBACK_TRIALS)
+        for j in range(BLOCK):
+            weight = load(block + order[j], 1)
+            aim = zeros(1, FEEDBACK_TRIALS) + weight
+            for i in range(j):
+                aim = fma(load(errors + i * FEEDBACK_TRIALS, FEEDBACK_TRIALS), feedback[j * BLOCK + i], aim)
+            rounded = _nearest_code(aim * inverses) * scales
+            cost = fma((aim - rounded) * (aim - rounded), costs[j], cost)
+            store(errors + j * FEEDBACK_TRIALS, weight - rounded)
+            store(aims + j * FEEDBACK_TRIALS, aim)
+        best = int(scalar(_where_largest(0.0 - cost, trials)))
+        for j in range(BLOCK):
+            chosen[order[j]] = aims[j * FEEDBACK_TRIALS + best]
+        store(errors, scales)  # to get at one lane
+        _store_q4(out, chosen, load(errors + best, 1))
+        out += Q4_BYTES
+    return True
+
+
+@inline
+def _extreme(block: Floats) -> float:
+    """The weight that is farthest from zero, or a NaN."""
+    values = load(block, BLOCK)
+    largest = scalar(largest_magnitude(values))
+    return largest if scalar(max_lanes(values)) == largest else -largest
+
+
+@inline
+def _nearest_code(steps: Vector) -> Vector:
+    return minimum(maximum(steps, -8.0), 7.0) + ROUNDER - ROUNDER
+
+
+@inline
+def _where_largest(scores: Vector, values: Vector) -> Vector:
+    """The value in the lane with the largest score."""
+    return max_lanes(where_less(scores, max_lanes(scores), -3e38, values))
+
+
+@inline
+def _store_q4(out: Bytes, block: Floats, scale: Vector) -> None:
+    store(as_halves(out), scale)
+    inverse = _inverse(scalar(load(as_halves(out), 1)))
+    low = to_integer(_nearest_code(load(block, 16) * inverse)) + 8
+    high = to_integer(_nearest_code(load(block + 16, 16) * inverse)) + 8
+    store(out + 2, low | high << 4)
+
+
+@inline
+def _inverse(scale: float) -> float:
+    return float32(1) / scale if abs(scale) > 1e-30 else float32(0)

@@ -1,0 +1,45 @@
+"""Giving a strong input larger weights, which rounding then treats more finely, after AWQ.
+
+The weights that make that input shrink by as much, so the model computes the same.
+"""
+
+import numpy as np
+
+from ..convert import encode
+from ..formats.checkpoint import StoredTensor
+from ..model import Config
+from ..quant import Q4_0
+
+STRENGTH = 0.07  # a column that grows coarsens its block's scale for the others, so a little is best
+
+# For the first matrix to read an input: the tensors whose rows scale that input's channels.
+MAKERS = {"wq": ("attention_norm",), "wo": ("wv", "bv"), "w1": ("ffn_norm",), "w2": ("w3",)}
+
+
+def balance(
+    config: Config, tensors: dict[str, StoredTensor], name: str, weights: np.ndarray, energies: np.ndarray
+) -> np.ndarray:
+    """(inputs,) factors for the columns of the matrix of that name. Its makers in `tensors` are divided."""
+    layer, _, role = name.rpartition(".")
+    squares = np.square(weights) + 1e-30
+    shares = (squares / squares.mean(axis=1, keepdims=True)).mean(axis=0)  # each row has scales of its own
+    logs = STRENGTH * np.log(energies / (shares + 0.01))
+    of_makers = factors = np.exp(logs - logs.mean())
+    if role == "wo":  # the query heads of a group all read the same values
+        by_group = factors.reshape(config.n_kv_heads, -1, config.head_size)
+        of_makers = by_group.mean(axis=1, keepdims=True)
+        factors = np.broadcast_to(of_makers, by_group.shape).ravel()
+    for maker in (f"{layer}.{maker}" for maker in MAKERS[role]):
+        if maker in tensors:
+            tensors[maker] = _rows_divided(tensors[maker], of_makers.reshape(-1, 1))
+    return factors
+
+
+def _rows_divided(tensor: StoredTensor, divisors: np.ndarray) -> StoredTensor:
+    if tensor.format is Q4_0:  # only the scales change, so the codes need no second rounding
+        rows = tensor.read(0, len(divisors)).copy()
+        scales = rows.view(Q4_0.row)["scale"].view(np.float16)
+        scales /= divisors[:, None]
+    else:
+        rows = encode(tensor.values(0, len(divisors)) / divisors, tensor.format)
+    return StoredTensor.in_memory(rows, tensor.shape, tensor.format)

@@ -1,0 +1,65 @@
+"""The texts to calibrate on: the user's as far as they reach, and for the rest what the model writes."""
+
+import random
+from contextlib import suppress
+
+from ..api import Model
+from ..backends.cpu.pages import page_bytes
+from ..errors import Error
+from ..formats.checkpoint import Checkpoint
+from ..kv_cache import pages_for
+from ..progress import Progress, notice
+from ..resources import cache_layers
+from ..tokenizer import Tokenizer
+
+MOST_AT_ONCE, CACHE_BYTES = 32, 2 << 30  # in a batch of texts being sampled
+CHARACTERS_PER_TOKEN = 12  # more than real text has
+CHAT_EVERY = 4
+
+
+def calibration_texts(
+    source: Checkpoint, text: str | None, count: int, length: int, seed: int, progress: Progress
+) -> list[list[int]]:
+    """`count` lists of `length` tokens."""
+    texts = [] if text is None else excerpts(source.tokenizer, text, count, length)
+    given = sum(map(len, texts))
+    if given == count * length:
+        return texts
+    if texts:
+        notice(f"the text has {given:,} tokens; the model writes {count * length - given:,} more")
+
+    text_bytes = pages_for(length) * page_bytes(cache_layers(source.config, "q8_0"))
+    at_once, dice = min(max(CACHE_BYTES // text_bytes, 1), MOST_AT_ONCE), random.Random(seed)
+    with Model([source], None, length, "q8_0", False, (at_once + 1) * text_bytes, progress) as model:
+        texts += [_opening(model, dice, index % CHAT_EVERY == 1) for index in range(len(texts), count)]
+        for start in range(0, count, at_once):
+            progress("sampling", start, count)
+            # Every token has the chance that the model gives it, and what follows a text's end is text too.
+            streams = [
+                (one, model.stream(one, length - len(one), 1, 1, dice.getrandbits(64), ignore_eos=True))
+                for one in texts[start : start + at_once]
+            ]
+            for one, stream in streams:
+                one += stream.result().tokens
+    progress("sampling", count, count)
+    return texts
+
+
+def excerpts(tokenizer: Tokenizer, text: str, count: int, length: int) -> list[list[int]]:
+    """At most `count`, spread over the text. Only the last of a short text may be under `length` tokens."""
+    size = CHARACTERS_PER_TOKEN * length
+    if len(text) > count * size:  # tokenise no more than is needed
+        starts = [index * len(text) // count for index in range(count)]
+        text = "\n".join(text[start : start + size] for start in starts)
+    tokens, room = tokenizer.encode(text), length - len(tokenizer.prefix)
+    step = max(room, len(tokens) // count)
+    return [tokenizer.prefix + tokens[start : start + room] for start in range(0, len(tokens), step)[:count]]
+
+
+def _opening(model: Model, dice: random.Random, as_chat: bool) -> list[int]:
+    """A random token sets each text off on a subject, and in a language, of its own."""
+    token = dice.randrange(model.tokenizer.vocab_size)
+    if as_chat:
+        with suppress(Error):  # not every model can chat
+            return model.chat_tokens([{"role": "user", "content": model.tokenizer.decode([token])}])
+    return [*model.tokenizer.prefix, token]
