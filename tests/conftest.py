@@ -103,6 +103,13 @@ def wide_gguf(tmp_path_factory):
 
 
 @pytest.fixture
+def few_texts(monkeypatch):
+    """To calibrate on."""
+    monkeypatch.setattr("llamapy.calibration.calibrator.MOST_TEXTS", 32)
+    monkeypatch.setattr("llamapy.calibration.calibrator.TEXT_LENGTH", 96)
+
+
+@pytest.fixture
 def notices(caplog):
     caplog.set_level("INFO", "llamapy")
     return caplog

@@ -185,12 +185,32 @@ def test_a_product_with_two_readers_is_not_fused_away():
     np.testing.assert_allclose(compute(define, x), x + 2 * x @ weight.T, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["q8_0", "q4_0"])
-def test_quantisers_agree_with_gguf(instruction_set, name):
-    kind, values = gguf.GGMLQuantizationType[name.upper()], normal(70, 256)
+def test_q8_0_rounds_as_gguf_does(instruction_set):
+    values = normal(70, 256)
     values[:32] = np.round(values[:32] * 2)  # ties
     values[5] = 0
-    np.testing.assert_array_equal(encode(values, FORMATS[name]), gguf.quantize(values, kind))
+    expected = gguf.quantize(values, gguf.GGMLQuantizationType.Q8_0)
+    np.testing.assert_array_equal(encode(values, FORMATS["q8_0"]), expected)
+
+
+@pytest.mark.parametrize("size", [1e-3, 1, 1e4])
+def test_q4_0_errs_less_than_ggufs(instruction_set, size):
+    kind, values = gguf.GGMLQuantizationType.Q4_0, normal(70, 256) * np.float32(size)
+    values[5] = 0
+    ours, theirs = (
+        gguf.dequantize(rows, kind) for rows in (encode(values, FORMATS["q4_0"]), gguf.quantize(values, kind))
+    )
+    assert np.square(ours - values).mean() < 0.95 * np.square(theirs - values).mean()
+    assert not ours[5].any()
+    # What the format holds exactly stays as it is.
+    np.testing.assert_array_equal(gguf.dequantize(encode(theirs, FORMATS["q4_0"]), kind), theirs)
+
+
+def test_q4_0_is_the_same_bytes_on_every_cpu(instruction_set, monkeypatch):
+    here = encode(normal(500, 256), FORMATS["q4_0"])
+    monkeypatch.setenv("NUMBA_CPU_NAME", "generic")
+    monkeypatch.setenv("NUMBA_CPU_FEATURES", "")
+    np.testing.assert_array_equal(here, encode(normal(500, 256), FORMATS["q4_0"]))
 
 
 @pytest.mark.parametrize("name", FORMATS)

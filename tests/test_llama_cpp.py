@@ -61,6 +61,12 @@ def test_it_agrees_on_each_of_our_dtypes(tmp_path, wide_gguf, dtype):
     assert ours == pytest.approx(their_perplexity(tmp_path / "m.gguf", 128), rel=0.01)
 
 
+def test_it_agrees_on_a_calibrated_file(tmp_path, wide_gguf, few_texts):
+    llamapy.export(wide_gguf, tmp_path / "m.gguf", "q4_0", calibrate=True)
+    ours = llamapy.load(tmp_path / "m.gguf").perplexity(TEXT, 128, 4).perplexity
+    assert ours == pytest.approx(their_perplexity(tmp_path / "m.gguf", 128), rel=0.01)
+
+
 @pytest.mark.parametrize(
     "recipe", ["Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K_M", "Q5_K_M", "Q6_K", "Q3_K_M", "IQ4_XS"]
 )

@@ -7,7 +7,7 @@ from ..logprobs import NOT_FINITE
 
 # Both are shares of the mean input's energy, added to every input's, as if each had noise of its own.
 # They keep a fit from trusting what the text shows of rare directions.
-ROUNDING_DAMPING, CORRECTION_DAMPING = 0.04, 0.6
+ROUNDING_DAMPING, CORRECTION_DAMPING = 0.1, 0.8
 
 
 class Statistics:

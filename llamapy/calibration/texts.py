@@ -2,6 +2,7 @@
 
 import random
 from contextlib import suppress
+from functools import partial
 
 from ..api import Model
 from ..backends.cpu.pages import page_bytes
@@ -14,7 +15,7 @@ from ..tokenizer import Tokenizer
 
 MOST_AT_ONCE, CACHE_BYTES = 32, 2 << 30  # in a batch of texts being sampled
 CHARACTERS_PER_TOKEN = 12  # more than real text has
-CHAT_EVERY = 4
+CHAT_EVERY = 5
 
 
 def calibration_texts(
@@ -31,16 +32,24 @@ def calibration_texts(
     text_bytes = pages_for(length) * page_bytes(cache_layers(source.config, "q8_0"))
     at_once, dice = min(max(CACHE_BYTES // text_bytes, 1), MOST_AT_ONCE), random.Random(seed)
     with Model([source], None, length, "q8_0", False, (at_once + 1) * text_bytes, progress) as model:
-        texts += [_opening(model, dice, index % CHAT_EVERY == 1) for index in range(len(texts), count)]
+        chats = range(len(texts), count)[::CHAT_EVERY]
+        texts += [_opening(model, dice, index in chats) for index in range(len(texts), count)]
+        # After a text's end, a chat model goes on with a chat. So the others must not end.
+        endless = dict.fromkeys(source.ending_ids(), -100)
+        sample = partial(model.stream, temperature=1, top_p=1, ignore_eos=True)
         for start in range(0, count, at_once):
             progress("sampling", start, count)
-            # Every token has the chance that the model gives it, and what follows a text's end is text too.
-            streams = [
-                (one, model.stream(one, length - len(one), 1, 1, dice.getrandbits(64), ignore_eos=True))
-                for one in texts[start : start + at_once]
-            ]
-            for one, stream in streams:
-                one += stream.result().tokens
+            streams = {
+                index: sample(
+                    texts[index],
+                    length - len(texts[index]),
+                    seed=dice.getrandbits(64),
+                    logit_bias=None if index in chats else endless,
+                )
+                for index in range(count)[start : start + at_once]
+            }
+            for index, stream in streams.items():
+                texts[index] += stream.result().tokens
     progress("sampling", count, count)
     return texts
 
