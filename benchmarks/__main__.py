@@ -14,6 +14,7 @@ from llamapy.backends.cpu.target import current_target
 from llamapy.files import write_atomically
 
 from . import engines, report
+from .files import FOLDER
 from .report import Result
 from .rows import Rows
 from .turns import Arena, new_process
@@ -34,7 +35,7 @@ def parse() -> Namespace:
     add("--only", default="", metavar="REGEX", help="rows to measure, matched in `table: work: model`")
     add("--rounds", type=int, default=5, choices=range(1, 16), metavar="N", help="default: 5")
     add("--threads", type=int, default=usable_cores(), metavar="N")
-    add("--models", type=Path, default=ROOT / "models" / "bench", metavar="FOLDER", help="takes 11 GB")
+    add("--models", type=Path, default=FOLDER, metavar="FOLDER", help="takes 11 GB")
     add("--ik-llama-bench", type=existing, metavar="FILE", help="ik_llama.cpp's llama-bench")
     add("--llama-server", type=existing, metavar="FILE", help="llama.cpp's server, built for this CPU")
     add("--llama2c", type=existing, metavar="FILE", help="llama2.c's run, built with -O3")

@@ -7,8 +7,13 @@ from pathlib import Path
 from . import engines
 from .turns import new_process
 
+FOLDER = Path(__file__).parents[1] / "models" / "bench"
 # dim, hidden_dim, layers, heads, KV heads, vocabulary, context
 LLAMA2C_SHAPES = {"15M": (288, 768, 6, 6, 6, 32000, 256), "110M": (768, 2048, 12, 12, 12, 32000, 1024)}
+
+
+def hub_id(size: str) -> str:
+    return f"HuggingFaceTB/SmolLM2-{size}-Instruct"
 
 
 class Files:
@@ -19,17 +24,17 @@ class Files:
     def gguf(self, size: str, kind: str) -> Path:
         """SmolLM2-Instruct. llama.cpp quantises it, so the file is what its users have."""
         if kind in ("BF16", "F32"):
-            return self._made(f"{size}-{kind}.gguf", _export, size, "gguf", kind.lower())
-        return self._made(f"{size}-{kind}.gguf", engines.quantize, self.gguf(size, "BF16"), kind)
+            return self.made(f"{size}-{kind}.gguf", _export, size, "gguf", kind.lower())
+        return self.made(f"{size}-{kind}.gguf", engines.quantize, self.gguf(size, "BF16"), kind)
 
     def bin(self, size: str) -> Path:
-        return self._made(f"{size}-q8_0.bin", _export, size, "bin", "q8_0")
+        return self.made(f"{size}-q8_0.bin", _export, size, "bin", "q8_0")
 
     def llama2c(self, shape: str) -> tuple[Path, Path]:
         """A model with random weights, and a tokenizer for it."""
-        return self._made(f"{shape}.bin", _random_llama2c, shape), self._made("tokenizer.bin", _tokenizer)
+        return self.made(f"{shape}.bin", _random_llama2c, shape), self.made("tokenizer.bin", _tokenizer)
 
-    def _made(self, name: str, make: Callable[..., None], *arguments: object) -> Path:
+    def made(self, name: str, make: Callable[..., None], *arguments: object) -> Path:
         path, partial = self.folder / name, self.folder / f"{name}.partial"
         if not path.exists():
             print(f"making {path}", flush=True)
@@ -42,7 +47,7 @@ class Files:
 def _export(path: Path, size: str, format: str, dtype: str) -> None:
     import llamapy
 
-    llamapy.export(f"HuggingFaceTB/SmolLM2-{size}-Instruct", path, dtype, format=format, force=True)
+    llamapy.export(hub_id(size), path, dtype, format=format, force=True)
 
 
 def _random_llama2c(path: Path, shape: str) -> None:
