@@ -9,7 +9,7 @@ import tarfile
 from argparse import ArgumentParser
 from collections.abc import Callable
 from contextlib import closing
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -93,9 +93,13 @@ def rows(files: Files, size: str, wikitext: str) -> list[str]:
     source, lines = llamapy.load(files.gguf(size, "BF16")), []
     texts = wikitext, inspect.getsource(tarfile)
     kinds = [*(cut_into_windows(source.tokenizer, text, CONTEXT, CHUNKS) for text in texts), chats]
+    known = cache(lambda tokens, first: list(logit_rows(source.engine, list(tokens), first)))
     for name, path in paths.items():
         with llamapy.load(path) as model:
-            scorers = partial(logit_rows, model.engine), partial(logit_rows, source.engine)
+            scorers = (
+                partial(logit_rows, model.engine),
+                lambda tokens, first: iter(known(tuple(tokens), first)),
+            )
             scores = [measure(windows, *scorers, no_progress) for windows in kinds]
         cells = [size, name, f"{path.stat().st_size / 1e6:,.1f}", f"{median(rates[name]):.0f}"]
         cells += [f"{scores[0].perplexity:.2f}", *(f"{score.kl_divergence:.3f}" for score in scores)]
