@@ -252,7 +252,7 @@ def test_a_source_in_q4_0_is_refused(tmp_path, tiny, never_runs):
 
 def test_the_command_reads_a_file_as_editors_save_it(tmp_path, tiny, few_texts, capsys):
     text = prose(300).strip()
-    (tmp_path / "text").write_bytes(f"\ufeff{text}\n".replace("\n", "\r\n").encode())
+    (tmp_path / "text").write_bytes(f"\ufeff\n{text}\n\n \n".replace("\n", "\r\n").encode())
     main(["export", str(tiny), str(tmp_path / "a"), "--dtype", "q4_0", "--calibrate", str(tmp_path / "text")])
     report = calibrate(tiny, tmp_path / "b", calibration_text=text)
     assert (tmp_path / "a").read_bytes() == (tmp_path / "b").read_bytes()

@@ -22,7 +22,7 @@ def calibration_texts(
     source: Checkpoint, text: str | None, count: int, length: int, seed: int, progress: Progress
 ) -> list[list[int]]:
     """`count` lists of `length` tokens."""
-    texts = [] if text is None else excerpts(source.tokenizer, text, count, length)
+    texts = [] if text is None else excerpts(source.tokenizer, text.strip(), count, length)
     given = sum(map(len, texts))
     if given == count * length:
         return texts
