@@ -3,12 +3,13 @@
 from collections.abc import Generator
 from contextlib import ExitStack, closing
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import NamedTuple
 
 from .calibration import Calibration, Calibrator
 from .convert import choose_formats, converted, made_in_order
 from .errors import Error
-from .files import Part, check_writable, write_atomically
+from .files import Part, write_atomically
 from .formats.checkpoint import Checkpoint
 from .formats.diagnose import about
 from .formats.locate import PathLike, open_checkpoint
@@ -58,7 +59,7 @@ def export(
         with about(path):
             if _is_taken(path, original) and not force:
                 raise Error("a file has this name; give --force to replace it")
-            check_writable(path)
+            _check_writable(path)
         calibration = calibrator.run(calibration_text, int(seed), progress)
     exported = _write(original, files, path, force, progress)
     exported.calibration = calibration
@@ -74,6 +75,10 @@ def _check_calibration(dtype: str | None, calibrate: bool, text: str | None, see
         raise Error("a seed or a text is only used to calibrate; give --calibrate")
     if text is not None and not text.strip():
         raise Error("the text to calibrate on is empty; give none, and the model writes its own")
+
+
+def _check_writable(path: Path) -> None:
+    TemporaryFile(dir=next(folder for folder in path.parents if folder.exists())).close()
 
 
 def _is_taken(path: Path, source: Checkpoint) -> bool:

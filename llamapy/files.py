@@ -9,7 +9,6 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from tempfile import TemporaryFile
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
@@ -43,11 +42,6 @@ def write_atomically(files: Mapping[Path, Iterable[Chunk]]) -> None:
                 _write(file, chunks)
         for path, temporary in temporaries.items():
             temporary.replace(path)
-
-
-def check_writable(path: Path) -> None:
-    """Raise the error that writing would, before any long work that would then be lost."""
-    TemporaryFile(dir=next(folder for folder in path.parents if folder.exists())).close()
 
 
 def _write(file: BinaryIO, chunks: Iterable[Chunk]) -> None:

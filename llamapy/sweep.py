@@ -14,11 +14,12 @@ from .backends.cpu.stepper import Stepper
 from .convert import load_tensors
 from .formats.checkpoint import StoredTensor, tensor_shapes
 from .graph import Graph, Node, Tensor
-from .kv_cache import Batch, CacheLayer, KVCache, Sequence
+from .kv_cache import Batch, CacheLayer, KVCache
 from .model import Config, RunState, TransformerWeights, forward
 from .progress import no_progress
 from .quant import F32, Matrix
 from .resources import cache_layers
+from .tracing import prompt_in
 
 Values = dict[Tensor, np.ndarray]  # of one text, each (tokens, width)
 
@@ -73,15 +74,15 @@ class Sweep:
         given = {x: np.empty_like(array) for x, array in self.values[0].items() if x in read}
 
         # A text is read in one go, so no layer comes back for its keys, and all can share one cache layer.
-        cache = KVCache(cache_layers(outline.config, self._tensors["layers.0.wq"].format.name)[:1])
-        sequence = Sequence(list(self._texts[0]))
-        cache.reserve(sequence, len(sequence.tokens))
+        layers = cache_layers(outline.config, self._tensors["layers.0.wq"].format.name)[:1]
+        batch, cache = prompt_in(self._texts[0], layers)
         nodes = [Node("input", x, (array,)) for x, array in given.items()]
-        nodes += self._with_weights(stretch, cache.layers[0])
-        stepper = Stepper(Graph(nodes), Batch.of(sequence), cache, self._threads)
+        nodes += self._with_weights(stretch, layers[0])
+        stepper = Stepper(Graph(nodes), batch, cache, self._threads)
 
         for text, before in zip(self._texts, self.values, strict=True):
-            sequence.tokens[:] = text
+            batch.chunks[0].sequence.tokens[:] = text
+            stepper.restart()
             for x, array in given.items():
                 array[...] = before[x]
             values = {x: array for x, array in before.items() if x in needed}

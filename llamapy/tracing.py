@@ -23,7 +23,7 @@ class Trace(Iterator[tuple[Node, np.ndarray]]):
     def __init__(self, graph: Graph, tokens: list[int], layers: list[CacheLayer], threads: int) -> None:
         self.tokens = tokens
         self._graph, self._layers, self._threads = graph, layers, threads
-        self._stepper, self._done = Stepper(graph, *self._prompt_in(layers), threads), 0
+        self._stepper, self._done = Stepper(graph, *prompt_in(self.tokens, layers), threads), 0
         self._queries_and_keys: list[np.ndarray] = []  # of the latest attention
 
     def __next__(self) -> tuple[Node, np.ndarray]:
@@ -63,7 +63,7 @@ class Trace(Iterator[tuple[Node, np.ndarray]]):
 
     def timings(self) -> list[float]:
         """Each node's seconds, from a run of its own with no pauses in which threads would fall asleep."""
-        stepper, seconds = Stepper(self._graph, *self._prompt_in(self._layers), self._threads), []
+        stepper, seconds = Stepper(self._graph, *prompt_in(self.tokens, self._layers), self._threads), []
         for index in [*range(len(self._graph.nodes))] * 2:  # the first round waits for fresh memory
             start = time.perf_counter()
             stepper.run(index)
@@ -73,7 +73,7 @@ class Trace(Iterator[tuple[Node, np.ndarray]]):
     @cached_property
     def _attention_alone(self) -> tuple[CpuBackend, np.ndarray, np.ndarray, np.ndarray]:
         q, k, v = (np.empty_like(self._queries_and_keys[i]) for i in (0, 1, 1))
-        g, (batch, cache) = Graph(), self._prompt_in(self._layers[:1])
+        g, (batch, cache) = Graph(), prompt_in(self.tokens, self._layers[:1])
         result = g.attention(g.input(q), g.input(k), g.input(v), cache.layers[0], batch)
         return CpuBackend(g, result, batch, cache, self._threads), q, k, v
 
@@ -86,7 +86,9 @@ class Trace(Iterator[tuple[Node, np.ndarray]]):
         graph = Graph([replace(keep, operation="input", inputs=(x,)), *rest])
         return CpuBackend.for_inputs(graph, rest[-1].output, self._threads), x
 
-    def _prompt_in(self, layers: list[CacheLayer]) -> tuple[Batch, KVCache]:
-        sequence, cache = Sequence(list(self.tokens)), KVCache(layers)
-        cache.reserve(sequence, len(self.tokens))
-        return Batch.of(sequence), cache
+
+def prompt_in(tokens: list[int], layers: list[CacheLayer]) -> tuple[Batch, KVCache]:
+    """A full batch, with its slots reserved in a cache of its own."""
+    sequence, cache = Sequence(list(tokens)), KVCache(layers)
+    cache.reserve(sequence, len(tokens))
+    return Batch.of(sequence), cache

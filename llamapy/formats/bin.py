@@ -60,7 +60,7 @@ def _checkpoint(
             raise ValueError(f"unknown layout {entry['layout']!r} of {format.name}")
         stored = section(entry["offset"], format.nbytes(shape))
         if len(shape) == 1:
-            return StoredTensor(shape, F32, lambda start, stop: stored.reshape(-1, 4)[start:stop])
+            return StoredTensor.in_memory(stored.reshape(-1, 4), shape, F32)
         matrix = Matrix(format, shape, stored)
         return StoredTensor(shape, format, matrix.rows, matrix)
 

@@ -16,15 +16,18 @@ class Stepper:
     def __init__(self, graph: Graph, batch: Batch, kv_cache: KVCache, threads: int) -> None:
         """The batch must be full, with its slots reserved and all its logits wanted."""
         self._step = StepMemory(batch, kv_cache)
+        self._step.fill()
         self._program = program = Program(in_kernel_steps(graph.nodes), self._step)
         ends = [program.ends[node.output] for node in graph.nodes]
         calls_by_node = [program.calls[start:stop] for start, stop in pairwise([0, *ends])]
         self._team = ThreadTeam(calls_by_node, threads, program.scratch_floats)
 
+    def restart(self) -> None:
+        """Take the batch's tokens anew, to run the graph again from its first node."""
+        self._step.fill()
+
     def run(self, index: int) -> None:
-        """Compute the node of that index, after all the nodes before it. The first reads the batch."""
-        if index == 0:
-            self._step.fill()
+        """Compute the node of that index, after all the nodes before it."""
         self._team.run(index)
 
     def read(self, tensor: Tensor) -> np.ndarray:
