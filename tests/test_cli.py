@@ -76,6 +76,7 @@ def test_a_mistake_gets_one_line(tiny, model, arguments, status, message):
 def test_ending_early_is_quiet(tmp_path, model, ending):
     endless = build_hf_model(tmp_path, max_position_embeddings=10**7, eos_token_id=None)
     command = [sys.executable, "-m", "llamapy", endless, "-i", "a", "-n", "0", "--threads", "2"]
+    command += ["--logit-bias", "1=-100"]  # </s> ends a text even though the config names no EOS
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         process.stdout.read(20)
         if ending == "interrupt":
