@@ -7,13 +7,14 @@ from functools import cached_property
 import numpy as np
 
 from .backends.cpu.abi import Draw
-from .backends.cpu.backend import CpuBackend
+from .backends.scheduler import Scheduler
 from .batching import Batcher
 from .formats.session import fingerprint
 from .graph import Graph
 from .guessers import Guesser
 from .kv_cache import Batch, Chunk, KVCache
 from .model import Config, RunState, TransformerWeights, forward
+from .offload import Offload, placed
 from .request import Request
 from .speculation import Speculator, was_guessed
 from .turns import Turns
@@ -31,11 +32,13 @@ class Engine:
         cache: KVCache,
         threads: int,
         new_guesser: Callable[[], Guesser] | None = None,
+        offload: Offload | None = None,
     ) -> None:
         self.config, self._weights, self.cache, self._batch = config, weights, cache, Batch(BATCH_CAPACITY)
+        weights, self.placement = placed(weights, cache, threads, offload)
         self.graph = Graph()
         logits = forward(self.graph, config, weights, RunState(self._batch, cache))
-        self.backend = CpuBackend(self.graph, logits, self._batch, cache, threads)
+        self.backend = Scheduler(self.graph, logits, self._batch, cache, self.placement)
         self.batcher = Batcher(cache, BATCH_CAPACITY)
         self._speculator = new_guesser and Speculator(new_guesser, cache, BATCH_CAPACITY)
         self._turns = Turns()

@@ -75,6 +75,20 @@ class Batch:
         count = len(sequence.tokens)
         return cls(count, [Chunk(sequence, 0, count, range(count))])
 
+    def rows(self) -> tuple[list[int], list[int], list[int], list[int]]:
+        """Each row's token, position and slot, and the rows that want logits."""
+        tokens: list[int] = []
+        positions: list[int] = []
+        slots: list[int] = []
+        wanted: list[int] = []
+        for sequence, start, stop, wanted_slots, guesses in self.chunks:
+            wanted += [len(tokens) + slot - start for slot in wanted_slots]
+            tokens += sequence.tokens[start : stop - len(guesses)]
+            tokens += guesses
+            positions += sequence.positions[start:stop] if sequence.positions else range(start, stop)
+            slots += range(start, stop)
+        return tokens, positions, slots, wanted
+
 
 @dataclass(frozen=True)
 class CacheLayer:

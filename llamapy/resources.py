@@ -4,7 +4,8 @@ import re
 from typing import NamedTuple
 
 from .backends.cpu.machine import usable_cores, usable_memory
-from .backends.cpu.pages import in_whole_groups, page_bytes
+from .backends.cpu.pages import in_whole_groups
+from .backends.pages import page_bytes
 from .errors import Error
 from .formats.checkpoint import Checkpoint
 from .kv_cache import PAGE, UNLIMITED, CacheLayer, KVCache

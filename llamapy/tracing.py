@@ -75,7 +75,7 @@ class Trace(Iterator[tuple[Node, np.ndarray]]):
         q, k, v = (np.empty_like(self._queries_and_keys[i]) for i in (0, 1, 1))
         g, (batch, cache) = Graph(), prompt_in(self.tokens, self._layers[:1])
         result = g.attention(g.input(q), g.input(k), g.input(v), cache.layers[0], batch)
-        return CpuBackend(g, result, batch, cache, self._threads), q, k, v
+        return CpuBackend.for_graph(g, result, batch, cache, self._threads), q, k, v
 
     @cached_property
     def _classifier_alone(self) -> tuple[CpuBackend, np.ndarray]:

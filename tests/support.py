@@ -228,7 +228,7 @@ def random_tokens(count, vocab_size=256, seed=0):
 
 def load_with_pages(source, pages, **options):
     import llamapy
-    from llamapy.backends.cpu.pages import page_bytes
+    from llamapy.backends.pages import page_bytes
 
     layers = llamapy.load(source, **options)._engine.cache.layers
     return llamapy.load(source, cache_memory=pages * page_bytes(layers), **options)

@@ -8,7 +8,7 @@ import pytest
 from support import build_hf_model, random_tokens
 
 import llamapy
-from llamapy.backends.cpu.backend import CpuBackend
+from llamapy.backends.scheduler import Scheduler
 
 SEEDED = {"max_tokens": 40, "seed": 3, "ignore_eos": True}
 
@@ -103,7 +103,7 @@ def test_a_huge_context_takes_memory_only_as_it_is_used(tmp_path):
     ],
 )
 def test_bad_requests_are_refused_before_any_kernel_runs(model, monkeypatch, prompt, options, message):
-    monkeypatch.delattr(CpuBackend, "run")
+    monkeypatch.delattr(Scheduler, "run")
     with pytest.raises(llamapy.Error, match=message):
         model.generate(prompt, **options)
     model._engine.step()  # nothing was left queued

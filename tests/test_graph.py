@@ -9,9 +9,11 @@ import pytest
 from support import build_hf_model
 
 from llamapy import Error
-from llamapy.backends.cpu.backend import CpuBackend
+from llamapy.backends.cpu.backend import Cpu, CpuBackend
 from llamapy.backends.cpu.step import blank_batch
 from llamapy.backends.cpu.stepper import Stepper
+from llamapy.backends.scheduler import Scheduler
+from llamapy.backends.splitting import Placement
 from llamapy.cli import main
 from llamapy.convert import matrix_of
 from llamapy.graph import Graph, Node, Tensor
@@ -87,7 +89,8 @@ def test_pruning_and_fusing_change_no_bit_of_a_random_graph(seed):
         stepper.run(index)
     wanted = sorted(rng.sample(range(9), 3))
     batch.chunks = [batch.chunks[0]._replace(wanted=wanted)]
-    np.testing.assert_array_equal(CpuBackend(g, result, batch, cache, 2).run(), stepper.read(result)[wanted])
+    scheduler = Scheduler(g, result, batch, cache, Placement([Cpu(2)], {}))
+    np.testing.assert_array_equal(scheduler.run(), stepper.read(result)[wanted])
 
 
 def listing(capsys, *arguments):

@@ -9,6 +9,7 @@ from support import random_blocks, rounded_to_int8
 from llamapy import Error
 from llamapy.backends.cpu.backend import CpuBackend
 from llamapy.backends.cpu.target import current_target
+from llamapy.backends.pages import Pages
 from llamapy.convert import encode, matrix_of
 from llamapy.formats.targets import DTYPES
 from llamapy.graph import Graph
@@ -37,7 +38,7 @@ def build(define, *inputs, cache=None, threads=2):
     graph, batch = Graph(), Batch.of(sequence)
     cache.reserve(sequence, count)
     result = define(graph, batch, *(graph.input(np.ascontiguousarray(x, np.float32)) for x in inputs))
-    return CpuBackend(graph, result, batch, cache, threads)
+    return CpuBackend.for_graph(graph, result, batch, cache, threads)
 
 
 def normal(*shape, seed=0):
@@ -136,14 +137,15 @@ def test_cached_numbers_leave_and_enter_the_pages_unchanged(instruction_set, siz
     k, v = (normal(tokens, 2 * size, seed=i) * np.logspace(-9, 6, tokens, dtype="f")[:, None] for i in (1, 2))
     backend = build(lambda g, batch, k, v: g.attention(k, k, v, layer, batch), k, v, cache=layer)
     backend.run()
-    slots = backend.pages.read([0, 1], 0, tokens)
+    memory = Pages(backend.pages._cache, [backend.pages])
+    slots = memory.read([0, 1], 0, tokens)
     given = np.stack([k, v], axis=1).reshape(slots.shape).clip(-65504, 65504)
     np.testing.assert_allclose(slots, given, rtol=2**-8, atol=2**-17)
 
     pages = [page.copy() for page in backend.pages._pages]
-    backend.pages.write([0, 1], 0, np.zeros_like(slots))
+    memory.write([0, 1], 0, np.zeros_like(slots))
     for start, stop in (0, 7), (7, 33), (33, tokens):
-        backend.pages.write([0, 1], start, slots[start:stop])
+        memory.write([0, 1], start, slots[start:stop])
     assert [page.tobytes() for page in backend.pages._pages] == [page.tobytes() for page in pages]
 
 

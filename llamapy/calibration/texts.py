@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import partial
 
 from ..api import Model
-from ..backends.cpu.pages import page_bytes
+from ..backends.pages import page_bytes
 from ..errors import Error
 from ..formats.checkpoint import Checkpoint
 from ..kv_cache import pages_for

@@ -11,6 +11,6 @@ from .common import load_model
 def main(options: Namespace) -> None:
     layers = None if options.layers is None else whole_number("--layers", options.layers, 1)
     with load_model(options) as model:
-        facts = graph_facts(model.graph, options.fused)
+        facts = graph_facts(model.graph, model.engine.placement, options.fused)
     show = as_mermaid if options.format == "mermaid" else as_text
     print(json.dumps(facts, indent=2) if options.json else show(facts, layers))

@@ -5,8 +5,8 @@ from argparse import Namespace
 from collections import Counter
 from dataclasses import asdict
 
-from ..backends.cpu.pages import page_bytes
 from ..backends.cpu.target import current_target
+from ..backends.pages import page_bytes
 from ..convert import choose_formats
 from ..formats.locate import open_checkpoint, open_draft
 from ..kv_cache import PAGE

@@ -3,9 +3,10 @@
 from itertools import groupby
 from typing import Any
 
-from ..backends.cpu.adapting import optimized
-from ..graph import Graph
+from ..backends.splitting import Placement, in_device_steps
+from ..graph import Graph, Node
 from ..planner import plan_buffers
+from ..pruning import keep_wanted_early
 from .nodes import described
 
 Facts = dict[str, Any]
@@ -14,24 +15,44 @@ MERMAID_LAYERS = 8  # it refuses a diagram of more than 500 edges
 _COLOURS = "#dbeafe", "#fde68a", "#bbf7d0", "#fecaca", "#e9d5ff", "#a5f3fc", "#fed7aa", "#fbcfe8", "#d9f99d"
 
 
-def graph_facts(graph: Graph, fused: bool) -> Facts:
-    """The recorded nodes, or the `fused` ones that a step runs, with their places from the planner."""
-    nodes = optimized(graph.nodes) if fused else graph.nodes
-    plan, descriptions = plan_buffers(nodes), described(nodes)
-    holders = [""] * plan.size  # the latest tensor in each float of the arena
-    for node, description in zip(nodes, descriptions, strict=True):
-        place = plan.places[node.output]
-        description["floats"] = place.start, place.stop
-        description["overwrites"] = list(filter(None, dict.fromkeys(holders[place.start : place.stop])))
-        holders[place.start : place.stop] = [node.name] * len(place)
-    unshared = sum(map(len, plan.places.values()))
-    return {"nodes": descriptions, "arena_floats": plan.size, "unshared_floats": unshared}
+def graph_facts(graph: Graph, placement: Placement, fused: bool) -> Facts:
+    """The recorded nodes, or the `fused` ones that a step runs, in their splits and their places."""
+    splits = placement.cut(
+        keep_wanted_early(graph.nodes) if fused else graph.nodes, graph.nodes[-1].output, 1
+    )
+    splits = in_device_steps(splits) if fused else splits
+    facts: dict[Node, Facts] = {}
+    arena = unshared = 0
+    for device in dict.fromkeys(split.device for split in splits):  # each has an arena of its own
+        nodes = [node for split in splits if split.device is device for node in split.nodes]
+        plan = plan_buffers(nodes)
+        holders = [""] * plan.size  # the latest tensor in each float of the arena
+        for node, description in zip(nodes, described(nodes), strict=True):
+            place = plan.places[node.output]
+            overwrites = list(filter(None, dict.fromkeys(holders[place.start : place.stop])))
+            facts[node] = description | {"floats": (place.start, place.stop), "overwrites": overwrites}
+            holders[place.start : place.stop] = [node.name] * len(place)
+        arena, unshared = arena + plan.size, unshared + sum(map(len, plan.places.values()))
+
+    senders = {node.inputs[1]: node.name for node in facts if node.operation == "send"}
+    copies = [node for node in facts if node.operation == "receive"]
+    for node in copies:
+        facts[node]["inputs"] = [senders[node.inputs[0]]]
+    return {
+        "nodes": [
+            facts[node] | {"split": index} for index, split in enumerate(splits) for node in split.nodes
+        ],
+        "splits": [split.device.name for split in splits],
+        "copies": len(copies),
+        "arena_floats": arena,
+        "unshared_floats": unshared,
+    }
 
 
 def as_text(facts: Facts, layers: int | None) -> str:
     header = "node", "operation", "reads", "weights", "shape", "floats", "overwrites"
     table: list[tuple[str, ...] | str] = [header]
-    for title, nodes in _sections(facts["nodes"], layers):
+    for title, nodes in _sections(facts, layers):
         table += ["", title] if title else [""]
         table += [
             (
@@ -54,7 +75,7 @@ def as_text(facts: Facts, layers: int | None) -> str:
         f"{len(facts['nodes'])} nodes. A token takes {facts['arena_floats']:,} floats of the arena,"
         f" and would take {facts['unshared_floats']:,} if no tensors shared memory."
     )
-    return "\n".join([*lines, "", summary])
+    return "\n".join([*lines, "", _splits(facts), summary])
 
 
 def as_mermaid(facts: Facts, layers: int | None) -> str:
@@ -62,7 +83,7 @@ def as_mermaid(facts: Facts, layers: int | None) -> str:
     lines, edges, layers = ["flowchart TD"], [], layers or MERMAID_LAYERS
     boxes: dict[str, str] = {}  # by a node's name. Those that are left out share one
     sharers: dict[int, list[str]] = {}
-    for section, (title, nodes) in enumerate(_sections(facts["nodes"], layers)):
+    for section, (title, nodes) in enumerate(_sections(facts, layers)):
         if not nodes:
             lines.append(f'  others[["{title}"]]')
             read = [x for node in facts["nodes"] if _is_left_out(node, layers) for x in node["inputs"]]
@@ -84,19 +105,30 @@ def as_mermaid(facts: Facts, layers: int | None) -> str:
     return "\n".join(lines)
 
 
-def _sections(nodes: list[Facts], layers: int | None) -> list[tuple[str, list[Facts]]]:
+def _sections(facts: Facts, layers: int | None) -> list[tuple[str, list[Facts]]]:
     """Titled runs of nodes. The layers that are left out make one run, which is empty."""
     sections: list[tuple[str, list[Facts]]] = []
-    for left_out, run in groupby(nodes, lambda node: _is_left_out(node, layers)):
+    for left_out, run in groupby(facts["nodes"], lambda node: _is_left_out(node, layers)):
         if left_out:
             first, last = layers, list(run)[-1]["layer"]
             sections.append(
                 (f"layer {last}, left out" if first == last else f"layers {first} to {last}, left out", [])
             )
-        else:
-            by_layer = groupby(run, lambda node: node["layer"])
-            sections += [("" if layer is None else f"layer {layer}", list(part)) for layer, part in by_layer]
+            continue
+        for (split, layer), part in groupby(run, lambda node: (node["split"], node["layer"])):
+            title = [f"split {split} on {facts['splits'][split]}"] if facts["copies"] else []
+            sections.append((", ".join(title if layer is None else [*title, f"layer {layer}"]), list(part)))
     return sections
+
+
+def _splits(facts: Facts) -> str:
+    devices, copies = facts["splits"], facts["copies"]
+    if len(devices) == 1:
+        return f"1 split, on {devices[0]}."
+    order = ", ".join(devices[:6]) + (" and so on" if devices[6:] else "")
+    return (
+        f"{len(devices)} splits, on {order}. A step copies {copies} tensor{'s' * (copies > 1)} between them."
+    )
 
 
 def _is_left_out(node: Facts, layers: int | None) -> bool:

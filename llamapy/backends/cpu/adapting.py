@@ -1,19 +1,12 @@
 """From the operations that a model records to the steps that the CPU's kernels take. No bit changes."""
 
-from collections import Counter
 from dataclasses import replace
 from typing import Any
 
 from ...graph import Node, Tensor
-from ...pruning import keep_wanted_early
 from ...quant import BF16, BLOCK, Format, padded
 from .abi import activation_words
 from .target import current_target
-
-
-def optimized(nodes: list[Node]) -> list[Node]:
-    """What a step runs."""
-    return fuse_additions(in_kernel_steps(keep_wanted_early(nodes)))
 
 
 def in_kernel_steps(nodes: list[Node]) -> list[Node]:
@@ -38,18 +31,6 @@ def in_kernel_steps(nodes: list[Node]) -> list[Node]:
     return steps
 
 
-def fuse_additions(nodes: list[Node]) -> list[Node]:
-    """A matmul can add a tensor to its sums while they are still in registers, in place of a bias."""
-    readers = Counter(x for node in nodes for x in node.tensors)
-    fused: list[Node] = []
-    for node in nodes:
-        match node.operation, node.inputs:
-            case "add", (addend, product) if _is_plain_matmul(fused[-1], product) and readers[product] == 1:
-                node = replace(node, operation="matmul", inputs=(*fused.pop().inputs[:2], addend))
-        fused.append(node)
-    return fused
-
-
 def _rounding(x: Tensor, format: Format) -> Node | None:
     """What makes activations fit to be multiplied by weights of that format, unless they are."""
     if format.quantized:
@@ -58,7 +39,3 @@ def _rounding(x: Tensor, format: Format) -> Node | None:
     if format is BF16 and current_target().multiplies_bf16:
         return Node("narrow_activations", Tensor(padded(x.width) // 2, x.wanted_only), (x,))
     return None
-
-
-def _is_plain_matmul(node: Node, output: Tensor) -> bool:
-    return node.operation == "matmul" and node.output is output and node.inputs[2] is None

@@ -9,7 +9,7 @@ import numpy as np
 from ...graph import Graph
 from ...quant import BLOCK, Q4_0, Matrix, tile
 from .abi import ACTIVATION_SCALE, PlainInt4, PlainInt8, activation_words
-from .adapting import optimized
+from .adapting import in_kernel_steps
 from .lowering import Program
 from .native import load_libraries
 from .step import StepMemory, blank_batch
@@ -43,8 +43,8 @@ class Ladder:
         (tokens, columns), g = x.shape, Graph()
         self.operations = 2 * tokens * columns * len(stored)  # a multiply and an add for each weight
         result = g.matmul(g.input(x), Matrix(Q4_0, (len(stored), columns), tile(Q4_0, stored)))
-        _, rounding, _ = nodes = optimized(g.nodes)
-        self._step = StepMemory(*blank_batch(tokens))
+        _, rounding, _ = nodes = in_kernel_steps(g.nodes)
+        self._step = StepMemory(*blank_batch(tokens), [])
         self._step.fill()
         program = Program(nodes, self._step)
         *preparation, production = program.calls

@@ -49,9 +49,13 @@ class Program:
         self.calls: list[Call] = []
         self.ends: dict[Tensor, int] = {}  # after how many calls each tensor is ready
         self.scratch_floats = 0  # that each thread needs
+        self._received = {node.output: node.inputs[0].rows for node in nodes if node.operation == "receive"}
         reading: list[range] = []  # by the calls since the last wait, which may all run at once
         writing: list[range] = []
         for node in nodes:
+            if node.output in self._received:  # it is in this machine's memory, and is read where it is
+                self.ends[node.output] = len(self.calls)
+                continue
             reads = [self._plan.places[x] for x in node.tensors]
             writes = [self._plan.places[node.output]]
             first, *others = self._lower(node)
@@ -65,6 +69,8 @@ class Program:
 
     def array(self, tensor: Tensor) -> np.ndarray:
         """(capacity, padded width)"""
+        if tensor in self._received:
+            return self._received[tensor]
         place, capacity = self._plan.places[tensor], self._step.capacity
         return self._arena[place.start * capacity : place.stop * capacity].reshape(capacity, -1)
 
@@ -73,8 +79,13 @@ class Program:
         if operation == "input":
             yield self._copy(node.output, *node.inputs)
             return
-        out, *inputs = arguments = tuple(map(self._argument, (node.output, *node.inputs)))
         rows = step.wanted_count if node.output.wanted_only else step.token_count
+        if operation == "send":
+            x, crossing = node.inputs
+            target = Rows(crossing.rows, x.width, padded(x.width))
+            yield Call("common", "copy", (target, self._argument(x)), rows, ROWS_PER_JOB, constant(1))
+            return
+        out, *inputs = arguments = tuple(map(self._argument, (node.output, *node.inputs)))
         match operation, node.inputs:
             case "matmul", (x, weight, addend):
                 if isinstance(

@@ -4,9 +4,10 @@ from array import array
 
 import numpy as np
 
+from ...graph import Node
 from ...kv_cache import Batch, CacheLayer, KVCache, Sequence
 from .abi import SEGMENT, SPAN, Step
-from .pages import PageMemory
+from .pages import HostPages
 
 
 def blank_batch(rows: int) -> tuple[Batch, KVCache]:
@@ -15,8 +16,8 @@ def blank_batch(rows: int) -> tuple[Batch, KVCache]:
 
 
 class StepMemory:
-    def __init__(self, batch: Batch, kv_cache: KVCache) -> None:
-        self._batch, self.capacity, self.pages = batch, batch.capacity, PageMemory(kv_cache)
+    def __init__(self, batch: Batch, kv_cache: KVCache, nodes: list[Node]) -> None:
+        self._batch, self.capacity, self.pages = batch, batch.capacity, HostPages(kv_cache, nodes)
         self._kv_heads = kv_cache.layers[0].kv_heads
         self._counts = np.zeros(5, np.int64)
         self.token_count, self.wanted_count, self.span_count, self.attention_parts, pieces = self._counts[
@@ -32,23 +33,17 @@ class StepMemory:
 
     def fill(self) -> None:
         """Copy the batch in."""
-        self.pages.update()
-        tokens: list[int] = []
-        positions: list[int] = []
-        slots: list[int] = []
-        wanted: list[int] = []
+        self.pages.grow()
+        tokens, positions, slots, wanted = self._batch.rows()
         spans: list[int] = []
         self._tables.clear()
-        for sequence, start, stop, wanted_slots, guesses in self._batch.chunks:
-            first, table = len(tokens), self.pages.addresses(sequence.pages)
+        first = 0
+        for sequence, start, stop, _, _ in self._batch.chunks:
+            last, table = first + stop - start, self.pages.addresses(sequence.pages)
             self._tables.append(table)
-            tokens += sequence.tokens[start : stop - len(guesses)]
-            tokens += guesses
-            positions += sequence.positions[start:stop] if sequence.positions else range(start, stop)
-            slots += range(start, stop)
-            wanted += [first + slot - start for slot in wanted_slots]
-            for row in range(first, len(tokens), SPAN):
-                spans += row, min(row + SPAN, len(tokens)), table.buffer_info()[0]
+            for row in range(first, last, SPAN):
+                spans += row, min(row + SPAN, last), table.buffer_info()[0]
+            first = last
 
         # A few tokens are too few jobs for a team, and leave room for a partial result for each segment.
         count, segments = len(tokens), max(slots) // SEGMENT + 1

@@ -15,7 +15,7 @@ from .team import ThreadTeam
 class Stepper:
     def __init__(self, graph: Graph, batch: Batch, kv_cache: KVCache, threads: int) -> None:
         """The batch must be full, with its slots reserved and all its logits wanted."""
-        self._step = StepMemory(batch, kv_cache)
+        self._step = StepMemory(batch, kv_cache, graph.nodes)
         self._step.fill()
         self._program = program = Program(in_kernel_steps(graph.nodes), self._step)
         ends = [program.ends[node.output] for node in graph.nodes]
