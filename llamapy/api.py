@@ -11,6 +11,7 @@ import numpy as np
 
 from .chat import Conversation, Message, chat_defaults, checked_messages
 from .convert import choose_formats, converted, load_weights
+from .devices import GpuRequest, divide_memory, open_gpu
 from .engine import BATCH_CAPACITY, Engine
 from .errors import Error, PromptTooLong
 from .formats import llama2c
@@ -23,7 +24,7 @@ from .options import OPTION_NAMES, Options, whole_number
 from .perplexity import Perplexity, cut_into_windows, measure
 from .progress import Progress, no_progress
 from .request import Generation, ScoredGeneration
-from .resources import SMALL_MODEL_BYTES, Footprint, choose_caches, choose_context, choose_threads
+from .resources import SMALL_MODEL_BYTES, Footprint, choose_context, choose_threads
 from .sampler import Sampler
 from .schema import Schemas, json_rule
 from .scoring import logit_rows, score
@@ -50,8 +51,10 @@ def load(
     threads: int | None = None,
     context: int | None = None,
     quantize: str | None = None,
-    speculate: bool = True,
+    speculate: bool | None = None,
     draft: PathLike | None = None,
+    device: str = "cpu",
+    gpu_layers: int | None = None,
     *,
     cache_memory: int | str | None = None,
     progress: Progress = no_progress,
@@ -59,12 +62,15 @@ def load(
     """Open a `.bin`, GGUF or PyTorch file, a Hugging Face or Meta folder, or a hub id."""
     if quantize not in (None, "q8_0", "q4_0"):
         raise Error(f"quantize is {quantize!r}, but must be 'q8_0' or 'q4_0'")
+    gpu = open_gpu(device, gpu_layers)
+    if speculate is None:  # a GPU's logits depend on the batch, so there guessing could change the text
+        speculate = draft is not None or not gpu
     if draft is not None and not speculate:
         raise Error("a draft model is only used to speculate, which is turned off")
     sources = [open_checkpoint(source, tokenizer, progress)]
     if draft is not None:
         sources.append(open_draft(draft, tokenizer, sources[0], progress))
-    return Model(sources, threads, context, quantize, speculate, cache_memory, progress)
+    return Model(sources, threads, context, quantize, speculate, cache_memory, progress, gpu)
 
 
 class Model:
@@ -79,15 +85,17 @@ class Model:
         speculate: bool,
         cache_memory: int | str | None,
         progress: Progress,
+        gpu: GpuRequest | None = None,
     ) -> None:
         # Settle the formats and the memory first, so that a mistake shows before any weight is read.
         formats = [choose_formats(source, quantize) for source in sources]
-        footprints = list(map(Footprint.of, sources, formats))
+        weight_bytes = Footprint.of(sources[0], formats[0]).weight_bytes
         source, *drafts = map(converted, sources, formats)
-        cache, *draft_caches = choose_caches(cache_memory, footprints)
+        caches, offloads = divide_memory(sources, formats, context, cache_memory, gpu, BATCH_CAPACITY)
+        self.gpu_layers = offloads[0].layers if offloads[0] else 0
         self.config, self.tokenizer, self.metadata = source.config, source.tokenizer, source.metadata
-        self.context = choose_context(context, self.config.seq_len, cache)
-        self.threads = choose_threads(threads, footprints[0].weight_bytes)
+        self.context = choose_context(context, self.config.seq_len, caches[0])
+        self.threads = choose_threads(threads, weight_bytes)
         self.speculate = speculate  # for the requests that start from now on
         self._stop_ids = frozenset(source.ending_ids())
         self.weights = load_weights(source, progress)
@@ -97,15 +105,18 @@ class Model:
         self._draft: Engine | None = None
         if drafts:
             config, shared_ids = drafts[0].config, min(one.tokenizer.vocab_size for one in sources)
-            self._draft = Engine(config, load_weights(drafts[0], progress), draft_caches[0], self.threads)
+            weights = load_weights(drafts[0], progress)
+            self._draft = Engine(config, weights, caches[1], self.threads, None, offloads[1])
             draft = DraftModel(
                 self._draft.forward, self._draft.cache, BATCH_CAPACITY, config.seq_len, shared_ids
             )
             new_guesser = partial(Drafting, draft)
-        elif footprints[0].weight_bytes >= SMALL_MODEL_BYTES:
+        elif weight_bytes >= SMALL_MODEL_BYTES:
             new_guesser = Lookup
 
-        self._engine: Engine | None = Engine(self.config, self.weights, cache, self.threads, new_guesser)
+        self._engine: Engine | None = Engine(
+            self.config, self.weights, caches[0], self.threads, new_guesser, offloads[0]
+        )
         self._cache = Cache(self._engine, self.context)
         self._schemas: dict[frozenset[int], Schemas] = {}  # by the tokens that end a reply
 

@@ -56,8 +56,7 @@ def choose_caches(memory: int | str | None, models: list[Footprint]) -> list[KVC
     """A model and its draft model share the memory so that both hold as many tokens."""
     page = sum(page_bytes(model.layers) for model in models)
     if memory is None:
-        total, weight_bytes = usable_memory(), sum(model.weight_bytes for model in models)
-        size = max((total - weight_bytes) * 3 // 4, total // 8, page)
+        size = max(default_cache_bytes(models), page)
     else:
         size = _bytes(memory) if isinstance(memory, str) else whole_number("cache_memory", memory, 0)
     if size < page:
@@ -66,8 +65,17 @@ def choose_caches(memory: int | str | None, models: list[Footprint]) -> list[KVC
             f" {megabytes(page)}; give more, such as 512MB"
         )
     limit = in_whole_groups(size // page)
-    most_idle = min(IDLE_TOKENS // PAGE, limit // 4) if memory is None else UNLIMITED
+    most_idle = idle_pages(limit) if memory is None else UNLIMITED
     return [KVCache(model.layers, limit, most_idle) for model in models]
+
+
+def default_cache_bytes(models: list[Footprint]) -> int:
+    total = usable_memory()
+    return max((total - sum(model.weight_bytes for model in models)) * 3 // 4, total // 8)
+
+
+def idle_pages(limit: int) -> int:
+    return min(IDLE_TOKENS // PAGE, limit // 4)
 
 
 def _bytes(text: str) -> int:

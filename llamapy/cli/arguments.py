@@ -74,9 +74,14 @@ def _loading(parser: ArgumentParser, context: str = "default and limit: the trai
     parser.add_argument("--context", type=int, metavar="N", help=context)
     parser.add_argument("--quantize", choices=["q8_0", "q4_0"], help="quantise while loading")
     parser.add_argument("--cache-memory", metavar="SIZE", help="the KV cache's limit, such as 2GB")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="cuda: an NVIDIA GPU")
+    parser.add_argument("--gpu-layers", type=int, metavar="N", help="default with cuda: as many as fit")
     guessing = parser.add_mutually_exclusive_group().add_argument
-    guessing("--draft", metavar="MODEL", help="guess ahead with this small model; the text is the same")
-    guessing("--no-speculate", dest="speculate", action="store_false", help="do not guess ahead")
+    guessing("--draft", metavar="MODEL", help="guess ahead with this small model")
+    guessing(
+        "--no-speculate", dest="speculate", action="store_false", default=None, help="do not guess ahead"
+    )
+    parser.add_argument("--speculate", action="store_true", default=None, help="guess ahead even with cuda")
 
 
 def _json(parser: ArgumentParser) -> None:

@@ -4,6 +4,7 @@ import random
 import statistics
 import time
 from argparse import Namespace
+from typing import TYPE_CHECKING
 
 from ..api import Model, Prompt
 from ..backends.cpu.bandwidth import BandwidthMeter
@@ -13,6 +14,9 @@ from ..errors import Error
 from ..options import whole_number
 from ..quant import Matrix
 from .common import load_model, print_report
+
+if TYPE_CHECKING:
+    from ..backends.cuda.bandwidth import CopyMeter
 
 ROUNDS = 5
 
@@ -26,7 +30,8 @@ def main(options: Namespace) -> None:
             raise Error(f"--prompt-tokens and --max-tokens must be from 1 to the context, {model.context}")
         prefill = statistics.median(prompt_tokens / seconds(model, prompt_tokens, 1) for _ in range(ROUNDS))
         # Taking turns, because what a shared machine can read changes from one second to the next.
-        meter = BandwidthMeter(model.threads)
+        on_gpu = model.gpu_layers == model.config.n_layers
+        meter = gpu_meter() if on_gpu else BandwidthMeter(model.threads)
         turns = [
             (new_tokens / seconds(model, 1, new_tokens), meter.bytes_per_second()) for _ in range(ROUNDS)
         ]
@@ -38,7 +43,7 @@ def main(options: Namespace) -> None:
         if options.draft is not None:
             speedup = statistics.median(draft_speedup(model, new_tokens, seed) for seed in range(ROUNDS))
         read = bytes_per_token(model) * decode
-    kernels = current_target().instruction_set
+    kernels, machine = ("cuda", "GPU") if on_gpu else (current_target().instruction_set, "machine")
 
     facts = {
         "prompt_tokens": prompt_tokens,
@@ -50,14 +55,17 @@ def main(options: Namespace) -> None:
         "bandwidth_share": read / bandwidth,
         "kernels": kernels,
         "threads": model.threads,
+        "gpu_layers": model.gpu_layers,
     }
     lines = {
         "prefill": f"{prefill:,.0f} tokens/s ({prompt_tokens} tokens)",
         "decode": f"{decode:,.1f} tokens/s ({new_tokens} tokens)",
         "memory": f"decode reads {read / 1e9:.1f} GB/s",
-        "limit": f"this machine reads {bandwidth / 1e9:.1f} GB/s; decode reaches {read / bandwidth:.0%}",
+        "limit": f"this {machine} reads {bandwidth / 1e9:.1f} GB/s; decode reaches {read / bandwidth:.0%}",
         "kernels": f"{kernels}, {model.threads} thread{'s' * (model.threads > 1)}",
     }
+    if model.gpu_layers and not on_gpu:
+        lines["GPU"] = f"{model.gpu_layers} of {model.config.n_layers} layers; the limit is the CPU's alone"
     if options.sequences is not None:
         total = statistics.median(many for _, many in rates)
         gain = statistics.median(many / one for one, many in rates)
@@ -66,6 +74,12 @@ def main(options: Namespace) -> None:
     if options.draft is not None:
         facts["draft_speedup"], lines["draft"] = speedup, f"{speedup:.2f} times the rate of plain decoding"
     print_report(options, facts, lines)
+
+
+def gpu_meter() -> "CopyMeter":
+    from ..backends.cuda.bandwidth import CopyMeter
+
+    return CopyMeter()
 
 
 def bytes_per_token(model: Model) -> int:

@@ -20,7 +20,8 @@ def load_model(options: Namespace) -> Model:
 
 
 def loading_options(options: Namespace) -> dict[str, Any]:
-    names = "tokenizer", "threads", "context", "quantize", "speculate", "draft", "cache_memory"
+    names: tuple[str, ...] = "tokenizer", "threads", "context", "quantize", "cache_memory"
+    names += "speculate", "draft", "device", "gpu_layers"
     return {"source": options.model} | {name: getattr(options, name) for name in names}
 
 

@@ -8,15 +8,18 @@ from dataclasses import asdict
 from ..backends.cpu.target import current_target
 from ..backends.pages import page_bytes
 from ..convert import choose_formats
+from ..devices import divide_memory, open_gpu
+from ..engine import BATCH_CAPACITY
 from ..formats.locate import open_checkpoint, open_draft
 from ..kv_cache import PAGE
 from ..progress import megabytes
 from ..quant import padded
-from ..resources import Footprint, choose_caches, choose_context, choose_threads
+from ..resources import Footprint, choose_context, choose_threads
 from .common import print_report, progress_bars
 
 
 def main(options: Namespace) -> None:
+    gpu = open_gpu(options.device, options.gpu_layers)
     with progress_bars() as progress:
         source = open_checkpoint(options.model, options.tokenizer, progress)
         drafts = (
@@ -27,11 +30,12 @@ def main(options: Namespace) -> None:
     formats: Counter[str] = Counter()
     for name, format in chosen.items():
         formats[format.name] += format.nbytes(source.tensors[name].shape)
-    models = [
-        Footprint.of(source, chosen),
-        *(Footprint.of(d, choose_formats(d, options.quantize)) for d in drafts),
-    ]
-    cache, weight_bytes = choose_caches(options.cache_memory, models)[0], sum(m.weight_bytes for m in models)
+    sources, all_formats = [source, *drafts], [chosen, *(choose_formats(d, options.quantize) for d in drafts)]
+    (cache, *_), (offload, *_) = divide_memory(
+        sources, all_formats, options.context, options.cache_memory, gpu, BATCH_CAPACITY
+    )
+    models = list(map(Footprint.of, sources, all_formats))
+    weight_bytes = sum(model.weight_bytes for model in models)
     token_bytes = sum(page_bytes(model.layers) for model in models) // PAGE
     context = choose_context(options.context, config.seq_len, cache)
     threads, cache_tokens = choose_threads(options.threads, formats.total()), cache.limit * PAGE
@@ -65,6 +69,7 @@ def main(options: Namespace) -> None:
         "cache_memory_bytes": cache_tokens * token_bytes,
         "kernels": target.instruction_set,
         "threads": threads,
+        "gpu_layers": offload.layers if offload else 0,
     }
     lines = {
         "format": f"{source.kind}, {megabytes(file_bytes)}",
@@ -81,4 +86,6 @@ def main(options: Namespace) -> None:
         "cache limit": f"{megabytes(cache_tokens * token_bytes)}, or {cache_tokens:,} tokens in all",
         "kernels": f"{target.instruction_set} on {target.cpu}, {threads} thread{'s' * (threads > 1)}",
     }
+    if offload:
+        lines["GPU"] = f"{offload.layers} of {config.n_layers} layers, and the classifier"
     print_report(options, facts, lines)

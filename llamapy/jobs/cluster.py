@@ -50,14 +50,14 @@ class Cluster:
             for key in ("source", "tokenizer", "draft")
             if loading[key] and os.path.exists(loading[key])
         }
-        nodes = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
-        cpus = max(loading["threads"] or min(filter(None, nodes), default=1), 1)
-        count = min(sum(node // cpus for node in nodes), int(ray.available_resources().get("CPU", 0)) // cpus)
-        if not count:
-            raise Error(f"no node of the Ray cluster has {cpus} free CPUs; try fewer --threads")
+        count, cpus, gpus = _share_out(ray, loading)
         notice(f"starting {count} Ray worker{'s' * (count > 1)}")
         remote = ray.remote(
-            num_cpus=cpus, max_concurrency=CALLS_PER_WORKER, max_restarts=RESTARTS, max_task_retries=RESTARTS
+            num_cpus=cpus,
+            num_gpus=gpus,
+            max_concurrency=CALLS_PER_WORKER,
+            max_restarts=RESTARTS,
+            max_task_retries=RESTARTS,
         )(RemoteWorker)
         self._workers = [remote.remote(loading, defaults) for _ in range(count)]
 
@@ -87,6 +87,25 @@ class Cluster:
         if isinstance(result := self._ray.get(call), Error):
             raise result
         return result
+
+
+def _share_out(ray: Any, loading: dict[str, Any]) -> tuple[int, int, int]:
+    """How many workers, and the CPUs and GPUs of each. By default there is one for each node, or GPU."""
+    gpus, free = int(loading["device"] == "cuda" and loading["gpu_layers"] != 0), ray.available_resources()
+    nodes = [
+        (int(x["Resources"].get("CPU", 0)), int(x["Resources"].get("GPU", 0)))
+        for x in ray.nodes()
+        if x["Alive"]
+    ]
+    if gpus and free.get("GPU", 0) < 1:
+        raise Error("no node of the Ray cluster has a free GPU; leave out --device cuda")
+    shares = [cores // cards for cores, cards in nodes if cards] if gpus else [cores for cores, _ in nodes]
+    cpus = max(loading["threads"] or min(filter(None, shares), default=1), 1)
+    count = sum(min(cores // cpus, cards) if gpus else cores // cpus for cores, cards in nodes)
+    count = min(count, int(free.get("CPU", 0)) // cpus, int(free["GPU"]) if gpus else count)
+    if not count:
+        raise Error(f"no node of the Ray cluster has {cpus} free CPUs; try fewer --threads")
+    return count, cpus, gpus
 
 
 @contextmanager

@@ -1,0 +1,126 @@
+"""Replay a recorded graph, or some splits of it, on an NVIDIA GPU."""
+
+import warnings
+from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack
+
+import numpy as np
+from numba import cuda
+from numba.cuda.cudadrv.driver import CudaAPIError
+
+from ...errors import Error
+from ...graph import Node, Tensor
+from ...kv_cache import Batch, KVCache
+from ...quant import Matrix, padded
+from ..fusing import fuse_additions
+from . import primitives
+from .adapting import fuse_ropes, inputs_first
+from .kernels.attention import LARGEST_HEAD
+from .kernels.weights import FORMATS
+from .lowering import Lowering
+from .memory import UNPACKED_BYTES, Memory
+from .pages import DevicePages
+from .step import StepMemory, rounded_up
+
+CUBLAS_BYTES = 32 << 20  # its workspace
+
+# One token's norm is one block, however large the GPU.
+warnings.filterwarnings("ignore", ".*Grid size .* will likely result in GPU under-utilization")
+
+
+class Gpu:
+    name = "cuda"
+    formats = FORMATS
+    overhead_bytes = UNPACKED_BYTES + CUBLAS_BYTES + (352 << 20)  # the rest: kernels, graphs, cuBLAS itself
+
+    def __init__(self) -> None:
+        primitives.check_gpu()
+
+    def free_bytes(self) -> int:
+        return primitives.free_bytes()
+
+    def supports(self, node: Node) -> bool:
+        if node.operation == "attention":
+            return node.inputs[3].head_size <= LARGEST_HEAD
+        return all(x.format in FORMATS for x in node.inputs if isinstance(x, Matrix))
+
+    def optimized(self, nodes: list[Node], readers: Counter[Tensor]) -> list[Node]:
+        return fuse_additions(fuse_ropes(inputs_first(nodes), readers), readers)
+
+    def load(self, splits: list[list[Node]], batch: Batch, kv_cache: KVCache) -> "CudaBackend":
+        try:
+            return CudaBackend(splits, batch, kv_cache)
+        except CudaAPIError as error:  # such as when another program has taken the memory meanwhile
+            cause = str(error)
+        raise Error(f"cannot load the model onto the GPU ({cause}); try fewer --gpu-layers")
+
+
+class CudaBackend:
+    """Everything goes through one stream, and so happens in the order in which it is queued."""
+
+    def __init__(self, splits: list[list[Node]], batch: Batch, kv_cache: KVCache) -> None:
+        nodes, self._splits, self._stream = [x for split in splits for x in split], splits, cuda.stream()
+        self._step = StepMemory(batch, self._stream)
+        self.pages = DevicePages(kv_cache, nodes, self._stream)
+        self._memory: Memory | None = Memory(nodes, self._step.capacity, self._stream)
+        self._cleanup, self._workspace = (
+            ExitStack(),
+            cuda.device_array(CUBLAS_BYTES, np.uint8, stream=self._stream),
+        )
+        self._gemm = self._cleanup.enter_context(primitives.matrix_products(self._stream, self._workspace))
+        self._stream.synchronize()
+        self._copies = [[x for x in split if x.operation in ("input", "receive", "send")] for split in splits]
+        self._replays: dict[tuple[int, int, int], Callable[[], None]] = {}  # by split and size of the batch
+        self._replayed_arrays = self._step.arrays
+
+    def fill(self) -> None:
+        if not self._memory:
+            raise Error("the model is closed")
+        cuda.current_context()  # a thread gets the GPU when it first asks
+        self._step.fill()
+        if self._replayed_arrays is not self._step.arrays:  # the graphs hold the old ones' addresses
+            self._replays, self._replayed_arrays = {}, self._step.arrays
+
+    def run_split(self, index: int) -> None:
+        assert self._memory
+        for node in self._copies[index]:
+            if node.operation != "send" and (rows := self._rows(node.output)):
+                given = node.inputs[0].rows if node.operation == "receive" else _with_padding(node.inputs[0])
+                self._memory[node.output][:rows].copy_to_device(given[:rows], self._stream)
+        self._compute(index, self._memory)
+        for node in self._copies[index]:
+            if node.operation == "send" and (rows := self._rows(node.output)):
+                x, crossing = node.inputs
+                self._memory[x][:rows].copy_to_host(crossing.rows[:rows], self._stream)
+        self._stream.synchronize()
+
+    def _compute(self, index: int, memory: Memory) -> None:
+        """Python takes longer to launch a kernel than the GPU to run it, so launches are recorded."""
+        key = index, rounded_up(self._step.tokens), rounded_up(self._step.wanted)
+        if key in self._replays:
+            return self._replays[key]()
+        lowering = Lowering(memory, self.pages, self._step, self._stream, self._gemm)
+        launches = list(lowering.launches(self._splits[index]))
+
+        def launch_all() -> None:
+            for launch in launches:
+                launch()
+
+        launch_all()  # for real at first, since compiling and loading kernels cannot be recorded
+        self._replays[key] = primitives.recorded(self._stream, launch_all) if launches else launch_all
+
+    def _rows(self, x: Tensor) -> int:
+        return self._step.wanted if x.wanted_only else self._step.tokens
+
+    def close(self) -> None:
+        """At once, though a stream of the model may still refer to this."""
+        cuda.current_context()
+        self._stream.synchronize()
+        self._cleanup.close()
+        self._replays, self._memory, self.pages.pool, self._workspace = {}, None, None, None
+        primitives.free_bytes()
+
+
+def _with_padding(values: np.ndarray) -> np.ndarray:
+    return np.pad(values, ((0, 0), (0, padded(values.shape[1]) - values.shape[1])))

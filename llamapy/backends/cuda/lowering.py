@@ -1,0 +1,159 @@
+"""From a split to its launches: which kernels compute each node, and with how many threads."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ...graph import Node, Tensor
+from ...quant import BLOCK, F32, padded
+from .adapting import in_launch_groups
+from .kernels import attention, matmul, operators, weights
+from .kernels.warps import MOST_THREADS, WARP, Rounded
+from .memory import MOST_DECODED, Memory, shaped
+from .pages import DevicePages
+from .step import StepMemory, rounded_up
+
+Launch = Callable[[], None]
+
+TOKENS_PER_BLOCK = 8  # of a matmul: they share each load of weights
+WARPS_PER_MATMUL = 4096  # about what a large GPU runs at once. Its memory needs that many loads under way
+MOST_PIECES = 32  # of a token's attention: one token's heads alone would leave most of a GPU idle
+
+
+class Lowering:
+    """For batches of about the size that `step` now has."""
+
+    def __init__(
+        self, memory: Memory, pages: DevicePages, step: StepMemory, stream: Any, gemm: Callable[..., None]
+    ) -> None:
+        self._memory, self._pages, self._step, self._stream, self._gemm = memory, pages, step, stream, gemm
+        self._rounded: Tensor | None = None  # whose int8 codes `memory.rounded` holds by now
+
+    def launches(self, nodes: list[Node]) -> Iterator[Launch]:
+        copies = "input", "receive", "send"
+        groups = in_launch_groups([x for x in nodes if x.operation not in copies and self._rows(x.output)])
+        for index, group in enumerate(groups):
+            if group[0].operation == "matmul":
+                yield from (self._decode if self._rows(group[0].output) <= MOST_DECODED else self._prefill)(
+                    group
+                )
+            else:
+                yield from self._lower(group[0], following=groups[min(index + 1, len(groups) - 1)][0])
+
+    def _lower(self, node: Node, following: Node) -> Iterator[Launch]:
+        memory, step, width = self._memory, self._step.arrays, node.output.width
+        out, each = memory[node.output], partial(self._for_each_number, node.output)
+        match node.operation, node.inputs:
+            case "embed", (table, _):
+                yield each(weights.embed(table.format), out, memory[table], step)
+            case "rmsnorm", (x, weight, epsilon) if len(weight) == width:
+                arguments = (
+                    self._rounding(node, following),
+                    memory[x],
+                    memory[weight],
+                    width,
+                    np.float32(epsilon),
+                )
+                yield self._for_each_token(x, operators.rmsnorm, out, *arguments)
+            case "rmsnorm", (x, weight, epsilon):
+                settings = width, np.float32(epsilon), len(weight)
+                yield each(operators.rmsnorm_heads, out, memory[x], memory[weight], *settings)
+            case "add", (a, b):
+                yield each(operators.add, out, memory[a], memory[b])
+            case "swiglu", (gate, up):
+                yield each(operators.swiglu, out, self._rounding(node, following), memory[gate], memory[up])
+            case "rotations", (frequencies, magnitude, _):
+                yield each(operators.rotations, out, memory[frequencies], width, np.float32(magnitude), step)
+            case "rope", (x, rotations):
+                yield each(operators.rope, out, memory[x], memory[rotations], width, rotations.width)
+            case "keep_wanted", (x, _):
+                yield each(operators.keep_wanted, out, memory[x], step)
+            case "attention", _:
+                yield from self._attention(node, self._rounding(node, following))
+            case _:
+                raise NotImplementedError(node)
+
+    def _attention(self, node: Node, rounded: Rounded) -> Iterator[Launch]:
+        (q, k, v, layer, _, *rotations), memory, pages = node.inputs, self._memory, self._pages
+        step, tokens, size = self._step.arrays, self._rows(q), layer.head_size
+        heads = attention.Heads(
+            pages.pool,
+            pages.layers.index(layer),
+            size,
+            q.width // k.width,
+            layer.window or 2**31 - 1,
+            np.float32(np.finfo(pages.dtype).max),
+            bool(rotations),
+            memory[rotations[0] if rotations else q],
+        )
+        pieces = min(MOST_PIECES, self._step.capacity // tokens, len(pages.pool))
+        partials = shaped(memory.partials, np.float32, tokens, pieces, q.width // size, padded(size) + 2)
+        yield self._for_each_number(k, attention.remember, memory[k], memory[v], heads, step)
+        grid = q.width // size, tokens, pieces
+        yield self._launch(attention.attend, grid, padded(size), partials, memory[q], heads, step)
+        yield self._for_each_number(q, attention.combine, memory[node.output], rounded, partials, heads, step)
+
+    def _decode(self, group: list[Node]) -> Iterator[Launch]:
+        (x, weight, _), memory = group[0].inputs, self._memory
+        if weight.format.quantized and self._rounded is not x:
+            self._rounded = x
+            yield self._for_each_number(x, operators.quantize, memory.rounded, memory[x])
+        products, tokens = list(map(self._product, group)), min(self._rows(x), TOKENS_PER_BLOCK)
+        tiles = sum(len(product.tiles.words) for product in products)
+        warps = rounded_up(WARPS_PER_MATMUL // tiles // 2 + 1)  # a power of two, for blocks that fit together
+        warps = min(warps, matmul.most_warps(tokens), padded(x.width) // BLOCK)
+        kernel, grid = matmul.matmul(weight.format, tokens), (tiles, self._rows(x) // tokens)
+        yield self._launch(kernel, grid, (WARP, warps), memory[x], memory.rounded, *(products * 3)[:3])
+
+    def _prefill(self, group: list[Node]) -> Iterator[Launch]:
+        (x, weight, _), memory = group[0].inputs, self._memory
+        dtype, tokens, inputs = (
+            np.float32 if weight.format is F32 else np.float16,
+            self._rows(x),
+            padded(x.width),
+        )
+        narrowed, scales = shaped(memory.narrowed, dtype, tokens, inputs), memory.token_scales
+        yield self._for_each_token(x, matmul.narrow, narrowed, scales, memory[x])
+        at_once = len(memory.unpacked.view(dtype)) // inputs // BLOCK * BLOCK  # outputs
+        for node in group:
+            out, tiles, addend = self._product(node)
+            for first in range(0, out.shape[1], at_once):
+                count = min(at_once, out.shape[1] - first)
+                unpacked, kernel = (
+                    shaped(memory.unpacked, dtype, inputs, count),
+                    weights.unpack(weight.format),
+                )
+                yield self._over(count, inputs // BLOCK, kernel, unpacked, tiles, first // BLOCK)
+                yield partial(self._gemm, narrowed, unpacked, out[:tokens, first : first + count])
+            yield self._for_each_number(node.output, matmul.finish, out, scales, addend)
+
+    def _product(self, node: Node) -> matmul.Product:
+        (_, weight, addend), memory = node.inputs, self._memory
+        return matmul.Product(
+            memory[node.output], memory[weight], memory.no_bias if addend is None else memory[addend]
+        )
+
+    def _rounding(self, node: Node, following: Node) -> Rounded:
+        """Whether a node's kernel should also round its output, for a matmul that follows at once."""
+        reads = following.operation == "matmul" and following.inputs[0] is node.output
+        if reads and following.inputs[1].format.quantized and self._rows(node.output) <= MOST_DECODED:
+            self._rounded = node.output
+        return self._memory.rounded._replace(wanted=self._rounded is node.output)
+
+    def _rows(self, x: Tensor) -> int:
+        return rounded_up(self._step.wanted if x.wanted_only else self._step.tokens)
+
+    def _for_each_token(self, x: Tensor, kernel: Any, *arguments: Any) -> Launch:
+        return self._launch(kernel, self._rows(x), min(padded(x.width), MOST_THREADS), *arguments)
+
+    def _for_each_number(self, x: Tensor, kernel: Any, *arguments: Any) -> Launch:
+        return self._over(padded(x.width), self._rows(x), kernel, *arguments)
+
+    def _over(self, columns: int, rows: int, kernel: Any, *arguments: Any) -> Launch:
+        threads = min(columns, operators.COLUMNS)
+        return self._launch(kernel, (-(-columns // threads), rows), threads, *arguments)
+
+    def _launch(self, kernel: Any, grid: Any, block: Any, *arguments: Any) -> Launch:
+        return lambda: kernel[grid, block, self._stream](*arguments)
