@@ -24,7 +24,12 @@ INSTRUCTION_SETS = (ARM if platform.machine() in ("aarch64", "arm64") else X86) 
 }
 
 
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="test CUDA on a real GPU, and not in the simulator")
+
+
 def pytest_configure(config):
+    os.environ["NUMBA_ENABLE_CUDASIM"] = "0" if config.getoption("gpu") else "1"
     os.environ["LLAMAPY_CACHE"] = str(config.rootpath / ".pytest_cache" / "kernels")
 
 

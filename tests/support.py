@@ -272,6 +272,38 @@ def random_blocks(name, rows, columns, size=1.0):
     return blocks.reshape(rows, -1)
 
 
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(np.float32)
+
+
+def random_matrix(format, rows, columns):
+    """With the values that the `gguf` package reads from the same bytes."""
+    import gguf
+
+    from llamapy.convert import encode
+    from llamapy.formats.targets import DTYPES
+    from llamapy.quant import Matrix, tile
+
+    if format.name in DTYPES:
+        stored = encode(normal(rows, columns, seed=1), format)
+    else:
+        stored = random_blocks(format.name, rows, columns)
+    values = gguf.dequantize(stored, gguf.GGMLQuantizationType[format.name.upper()])[:, :columns]
+    return Matrix(format, (rows, columns), tile(format, stored)), values
+
+
+def mixed_steps(model, prompt=3):
+    """The logits of a few steps: a prompt, a fork of it that decodes beside another prompt, and an edit."""
+    tokens, cache = random_tokens(prompt + 3), model.cache
+    logits = [cache.decode([(token, i, 0, i == prompt - 1) for i, token in enumerate(tokens[:prompt])])]
+    cache.copy(0, 1)
+    logits += [cache.decode([(tokens[-1], prompt, 1, True), (7, 0, 2, False), (8, 1, 2, True)])]
+    cache.remove(0, 1, 2)
+    cache.shift(0, -1, 2)
+    logits += [cache.decode([(tokens[-2], prompt - 1, 0, True)])]
+    return np.concatenate(logits)
+
+
 def tokenizer_bin(pieces=(" ", "a", "b", " a", "ab"), scores=None):
     spellings = ["<unk>", "\n<s>\n", "\n</s>\n", *(f"<0x{byte:02X}>" for byte in range(256)), *pieces]
     scores = [0] * 259 + list(scores or range(0, -len(pieces), -1))

@@ -35,7 +35,7 @@ def test_no_tensor_is_overwritten_before_its_last_use(seed):
     rng, nodes = random.Random(seed), []
     for _ in range(60):
         inputs = [node.output for node in rng.sample(nodes[-8:], min(len(nodes), rng.randrange(4)))]
-        nodes.append(Node("any", Tensor(rng.randint(1, 200)), tuple(inputs)))
+        nodes.append(Node("any", Tensor(max(rng.randint(-20, 200), 0)), tuple(inputs)))
     plan = plan_buffers(nodes)
     memory = [None] * plan.size
     for node in nodes:

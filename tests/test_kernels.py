@@ -4,7 +4,7 @@ import gguf
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
-from support import random_blocks, rounded_to_int8
+from support import normal, random_matrix, rounded_to_int8
 
 from llamapy import Error
 from llamapy.backends.cpu.backend import CpuBackend
@@ -15,16 +15,6 @@ from llamapy.formats.targets import DTYPES
 from llamapy.graph import Graph
 from llamapy.kv_cache import Batch, CacheLayer, KVCache, Sequence
 from llamapy.quant import FORMATS, Matrix, padded, tile, untile
-
-
-def random_matrix(format, rows, columns):
-    """With the values that the `gguf` package reads from the same bytes."""
-    if format.name in DTYPES:
-        stored = encode(normal(rows, columns, seed=1), format)
-    else:
-        stored = random_blocks(format.name, rows, columns)
-    values = gguf.dequantize(stored, gguf.GGMLQuantizationType[format.name.upper()])[:, :columns]
-    return Matrix(format, (rows, columns), tile(format, stored)), values
 
 
 def compute(*arguments, **options):
@@ -39,10 +29,6 @@ def build(define, *inputs, cache=None, threads=2):
     cache.reserve(sequence, count)
     result = define(graph, batch, *(graph.input(np.ascontiguousarray(x, np.float32)) for x in inputs))
     return CpuBackend.for_graph(graph, result, batch, cache, threads)
-
-
-def normal(*shape, seed=0):
-    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(np.float32)
 
 
 def in_bf16(x):

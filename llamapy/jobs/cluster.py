@@ -50,7 +50,7 @@ class Cluster:
             for key in ("source", "tokenizer", "draft")
             if loading[key] and os.path.exists(loading[key])
         }
-        count, cpus, gpus = _share_out(ray, loading)
+        count, cpus, gpus = share_out(ray, loading)
         notice(f"starting {count} Ray worker{'s' * (count > 1)}")
         remote = ray.remote(
             num_cpus=cpus,
@@ -89,7 +89,7 @@ class Cluster:
         return result
 
 
-def _share_out(ray: Any, loading: dict[str, Any]) -> tuple[int, int, int]:
+def share_out(ray: Any, loading: dict[str, Any]) -> tuple[int, int, int]:
     """How many workers, and the CPUs and GPUs of each. By default there is one for each node, or GPU."""
     gpus, free = int(loading["device"] == "cuda" and loading["gpu_layers"] != 0), ray.available_resources()
     nodes = [

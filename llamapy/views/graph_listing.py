@@ -93,7 +93,7 @@ def as_mermaid(facts: Facts, layers: int | None) -> str:
         for node in nodes:
             box = boxes[node["name"]] = f"n{len(boxes)}"
             heading = dict.fromkeys([_short(node["name"], node), node["operation"]])
-            label = ": ".join(heading), _weights(node), f"{_shape(node)}, {_place(node)}"
+            label = ": ".join(heading), _weights(node), ", ".join(filter(None, [_shape(node), _place(node)]))
             lines.append(f'    {box}["{"<br>".join(filter(None, label))}"]')
             edges += [f"  {boxes.get(name, 'others')} --> {box}" for name in node["inputs"]]
             sharers.setdefault(node["floats"][0], []).append(box)
@@ -148,8 +148,8 @@ def _weights(node: Facts) -> str:
 
 
 def _shape(node: Facts) -> str:
-    return f"({node['rows']}, {node['width']})"
+    return f"({node['rows']}, {node['width']})" if node["width"] else ""  # `send` has no output
 
 
 def _place(node: Facts) -> str:
-    return "{}..{}".format(*node["floats"])
+    return "{}..{}".format(*node["floats"]) if node["width"] else ""

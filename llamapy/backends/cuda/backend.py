@@ -61,14 +61,14 @@ class CudaBackend:
 
     def __init__(self, splits: list[list[Node]], batch: Batch, kv_cache: KVCache) -> None:
         nodes, self._splits, self._stream = [x for split in splits for x in split], splits, cuda.stream()
-        self._step = StepMemory(batch, self._stream)
-        self.pages = DevicePages(kv_cache, nodes, self._stream)
-        self._memory: Memory | None = Memory(nodes, self._step.capacity, self._stream)
         self._cleanup, self._workspace = (
             ExitStack(),
             cuda.device_array(CUBLAS_BYTES, np.uint8, stream=self._stream),
         )
         self._gemm = self._cleanup.enter_context(primitives.matrix_products(self._stream, self._workspace))
+        self._step = StepMemory(batch, self._stream)
+        self.pages = DevicePages(kv_cache, nodes, self._stream)
+        self._memory: Memory | None = Memory(nodes, self._step.capacity, self._stream)
         self._stream.synchronize()
         self._copies = [[x for x in split if x.operation in ("input", "receive", "send")] for split in splits]
         self._replays: dict[tuple[int, int, int], Callable[[], None]] = {}  # by split and size of the batch

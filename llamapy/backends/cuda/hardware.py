@@ -46,16 +46,15 @@ def exchange(value: Any, distance: int) -> Any:
 
 def check_gpu() -> None:
     try:
-        version, capability = driver.get_version(), cuda.current_context().device.compute_capability
+        if (version := driver.get_version()) < (13, 0):
+            raise Error("the NVIDIA driver is for CUDA {}.{}, but 13.0 is needed; update it".format(*version))
+        if (capability := cuda.current_context().device.compute_capability) < (7, 5):
+            raise Error("the GPU's compute capability is {}.{}, but 7.5 is needed".format(*capability))
     except (CudaSupportError, CudaAPIError) as error:
         cause = " ".join(str(error).split())
         cause = "no NVIDIA driver is installed" if "cannot be found" in cause else cause
         cause = "the NVIDIA driver finds no GPU" if "NO_DEVICE" in cause else cause
         raise Error(f"cannot use the device 'cuda': {cause}; leave out --device to run on the CPU") from None
-    if version < (13, 0):
-        raise Error("the NVIDIA driver is for CUDA {}.{}, but 13.0 is needed; update it".format(*version))
-    if capability < (7, 5):
-        raise Error("the GPU's compute capability is {}.{}, but 7.5 is needed".format(*capability))
 
 
 def free_bytes() -> int:

@@ -10,10 +10,13 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-sys.setswitchinterval(1e-5)  # the simulator spins while its threads wait for the GIL
+sys.setswitchinterval(2e-4)  # the simulator spins while its threads wait for the GIL
 
-inline = cuda.jit(device=True)
 _mail: dict[tuple[int, int], SimpleQueue[Any]] = {}  # by (sender, receiver)
+
+
+def inline(function: Callable[..., Any]) -> Any:
+    return cuda.jit(function, device=True) if "cuda" in function.__code__.co_names else function  # quicker
 
 
 def kernel(most_threads: int) -> Callable[[Callable[..., None]], Any]:

@@ -45,7 +45,7 @@ def _f16(tiles: Tiles, tile: int, block: int, column: int, row: int) -> float32:
 @inline
 def _bf16(tiles: Tiles, tile: int, block: int, column: int, row: int) -> float32:
     both = tiles.words[tile, block, column // 2 * BLOCK + row]
-    return uint32(both & 0xFFFF0000 if column % 2 else both << 16).view(float32)
+    return uint32(both >> column % 2 * 16 << 16).view(float32)
 
 
 CODES = {Q8_0: _q8_0_codes, Q4_0: _q4_0_codes}  # each gives four columns, as signed bytes
