@@ -8,7 +8,7 @@ WEIGHTS := models/$(notdir $(MODEL:/=))-q8_0.bin
 override PROMPT := $(value PROMPT)
 export PROMPT
 
-.PHONY: run bench test test-arm lint
+.PHONY: run bench bench-gpu test test-arm test-gpu lint
 
 run: $(WEIGHTS) .venv/installed
 	$(BIN)/llamapy run $(WEIGHTS) --prompt "$$PROMPT"
@@ -16,11 +16,23 @@ run: $(WEIGHTS) .venv/installed
 bench: .venv/installed-bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
+bench-gpu: .venv/installed-gpu
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
+
 test: .venv/installed-dev
 	$(BIN)/pytest
 
 test-arm: $(BIN)/pip
 	tests/arm.sh
+
+# compute-sanitizer comes with the CUDA toolkit. It checks each access that a kernel makes.
+test-gpu: .venv/installed-gpu
+	$(BIN)/pytest --gpu tests/test_cuda.py
+ifeq ($(shell command -v compute-sanitizer),)
+	@echo "compute-sanitizer is not on the PATH, so it has not been run"
+else
+	compute-sanitizer --error-exitcode 1 --report-api-errors no $(BIN)/pytest --gpu tests/test_cuda.py
+endif
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -40,6 +52,10 @@ $(BIN)/pip:
 
 .venv/installed-dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --editable ".[dev]"
+	touch $@ .venv/installed
+
+.venv/installed-gpu: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --editable ".[cuda,export]" pytest
 	touch $@ .venv/installed
 
 # Without its telemetry package, OpenVINO reports nothing.

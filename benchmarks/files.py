@@ -61,7 +61,12 @@ def _random_llama2c(path: Path, shape: str) -> None:
 
 
 def _tokenizer(path: Path) -> None:
+    path.write_bytes(numbered_tokens())
+
+
+def numbered_tokens() -> bytes:
+    """A `tokenizer.bin` of 32,000."""
     pieces = ["<unk>", "\n<s>\n", "\n</s>\n", *(f"<0x{byte:02X}>" for byte in range(256)), " "]
     pieces += [f" w{index}" for index in range(len(pieces), 32000)]
     records = (struct.pack("<fi", 0, len(piece)) + piece.encode() for piece in pieces)
-    path.write_bytes(struct.pack("<i", max(map(len, pieces))) + b"".join(records))
+    return struct.pack("<i", max(map(len, pieces))) + b"".join(records)

@@ -42,6 +42,7 @@ RATIOS: dict[str, dict[str, tuple[str, ...]]] = {
     "llama2.c": {"To -O3": ("llama2.c -O3",), "To -Ofast": ("llama2.c -Ofast",)},
     "costs": {"Ratio": ("llama.cpp",)},
     "contention": {"Ratio": ("undisturbed",)},
+    "gpu": {"To transformers": ("transformers",), "Of bandwidth": (LIMIT,)},
 }
 
 
@@ -90,6 +91,7 @@ def write_page(page: Path, machine: str, results: list[Result]) -> None:
     text = page.read_text(encoding="utf-8")
     tables = {name: [result for result in results if result.table == name] for name in RATIOS}
     parts = {name: table(rows) if rows else "Not measured in this run.\n" for name, rows in tables.items()}
+    del parts["gpu"]  # which `benchmarks.gpu` prints
     for name, part in (parts | {"machine": machine + "\n"}).items():
         before, start, rest = text.partition(f"<!-- {name} -->\n")
         text = before + start + part + rest[rest.index("<!-- end -->") :]

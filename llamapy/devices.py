@@ -81,7 +81,7 @@ def divide_memory(
     if layers < config.n_layers and not request.layers:
         notice(f"the GPU's memory holds {layers} of {config.n_layers} layers; the others run on the CPU")
     if lacking := sorted({x.name for one in formats for x in one.values() if x not in gpu.formats}):
-        notice(f"the GPU has no kernels for {', '.join(lacking)}, so the CPU multiplies those weights")
+        notice(f"the GPU has no kernels for {', '.join(lacking)}, so the CPU stands in; try --quantize q8_0")
 
     if cache_memory is None:
         on_host = page_bytes(footprints[0].layers[layers:])

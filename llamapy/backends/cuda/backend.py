@@ -18,7 +18,7 @@ from . import primitives
 from .adapting import fuse_ropes, inputs_first
 from .kernels.attention import LARGEST_HEAD
 from .kernels.weights import FORMATS
-from .lowering import Lowering
+from .lowering import COPIES, OPERATIONS, Lowering
 from .memory import UNPACKED_BYTES, Memory
 from .pages import DevicePages
 from .step import StepMemory, rounded_up
@@ -43,7 +43,9 @@ class Gpu:
     def supports(self, node: Node) -> bool:
         if node.operation == "attention":
             return node.inputs[3].head_size <= LARGEST_HEAD
-        return all(x.format in FORMATS for x in node.inputs if isinstance(x, Matrix))
+        return node.operation in OPERATIONS and all(
+            x.format in FORMATS for x in node.inputs if isinstance(x, Matrix)
+        )
 
     def optimized(self, nodes: list[Node], readers: Counter[Tensor]) -> list[Node]:
         return fuse_additions(fuse_ropes(inputs_first(nodes), readers), readers)
@@ -70,7 +72,7 @@ class CudaBackend:
         self.pages = DevicePages(kv_cache, nodes, self._stream)
         self._memory: Memory | None = Memory(nodes, self._step.capacity, self._stream)
         self._stream.synchronize()
-        self._copies = [[x for x in split if x.operation in ("input", "receive", "send")] for split in splits]
+        self._copies = [[x for x in split if x.operation in COPIES] for split in splits]
         self._replays: dict[tuple[int, int, int], Callable[[], None]] = {}  # by split and size of the batch
         self._replayed_arrays = self._step.arrays
 

@@ -54,7 +54,7 @@ def check_gpu() -> None:
         cause = " ".join(str(error).split())
         cause = "no NVIDIA driver is installed" if "cannot be found" in cause else cause
         cause = "the NVIDIA driver finds no GPU" if "NO_DEVICE" in cause else cause
-        raise Error(f"cannot use the device 'cuda': {cause}; leave out --device to run on the CPU") from None
+        raise Error(f"cannot use the device 'cuda': {cause}") from None
 
 
 def free_bytes() -> int:

@@ -17,6 +17,20 @@ from .step import StepMemory, rounded_up
 
 Launch = Callable[[], None]
 
+OPERATIONS = {
+    "input",
+    "embed",
+    "rmsnorm",
+    "matmul",
+    "add",
+    "swiglu",
+    "rotations",
+    "rope",
+    "attention",
+    "keep_wanted",
+}
+COPIES = {"input", "receive", "send"}  # which the back end makes, before the launches and after them
+
 TOKENS_PER_BLOCK = 8  # of a matmul: they share each load of weights
 WARPS_PER_MATMUL = 4096  # about what a large GPU runs at once. Its memory needs that many loads under way
 MOST_PIECES = 32  # of a token's attention: one token's heads alone would leave most of a GPU idle
@@ -32,8 +46,7 @@ class Lowering:
         self._rounded: Tensor | None = None  # whose int8 codes `memory.rounded` holds by now
 
     def launches(self, nodes: list[Node]) -> Iterator[Launch]:
-        copies = "input", "receive", "send"
-        groups = in_launch_groups([x for x in nodes if x.operation not in copies and self._rows(x.output)])
+        groups = in_launch_groups([x for x in nodes if x.operation not in COPIES and self._rows(x.output)])
         for index, group in enumerate(groups):
             if group[0].operation == "matmul":
                 yield from (self._decode if self._rows(group[0].output) <= MOST_DECODED else self._prefill)(
