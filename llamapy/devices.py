@@ -66,9 +66,8 @@ def divide_memory(
         """How many pages the GPU holds beside the weights."""
         counts = [layers, *draft_layers]
         fixed = sum(_fixed_bytes(gpu, *one, capacity) for one in zip(sources, formats, counts, strict=True))
-        return (free - fixed) // sum(
-            page_bytes(x.layers[:n]) for x, n in zip(footprints, counts, strict=True)
-        )
+        page = sum(page_bytes(x.layers[:count]) for x, count in zip(footprints, counts, strict=True))
+        return (free - fixed) // page
 
     most = bisect_left(range(1, config.n_layers + 1), True, key=lambda n: room(n) < least_pages)
     layers = min(request.layers or most, config.n_layers)
@@ -105,8 +104,5 @@ def _fixed_bytes(
     sizes = [formats[x].nbytes(source.tensors[x].shape) for x in names if formats[x] in gpu.formats]
     widest = max(config.dim, config.hidden_dim, config.n_heads * padded(config.head_size))
     step = 4 * capacity * (padded(config.vocab_size) + 12 * padded(widest))
-    return (
-        sum(padded(size, min(ALLOCATION, 1 << size.bit_length())) for size in sizes)
-        + step
-        + gpu.overhead_bytes
-    )
+    weights = sum(padded(size, min(ALLOCATION, 1 << size.bit_length())) for size in sizes)
+    return weights + step + gpu.overhead_bytes

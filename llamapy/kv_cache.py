@@ -82,7 +82,8 @@ class Batch:
         slots: list[int] = []
         wanted: list[int] = []
         for sequence, start, stop, wanted_slots, guesses in self.chunks:
-            wanted += [len(tokens) + slot - start for slot in wanted_slots]
+            for slot in wanted_slots:
+                wanted.append(len(tokens) + slot - start)
             tokens += sequence.tokens[start : stop - len(guesses)]
             tokens += guesses
             positions += sequence.positions[start:stop] if sequence.positions else range(start, stop)

@@ -38,9 +38,9 @@ class Scheduler:
 
         The caller has checked the tokens, and reserved their slots.
         """
-        self.pages.update()
         for fill in self._fills:
             fill()
+        self.pages.update()
         for run_split, index in self._runs:
             run_split(index)
         return self._cpu.result()

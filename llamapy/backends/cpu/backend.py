@@ -46,7 +46,7 @@ class CpuBackend:
         scratch, self._sampling = program.scratch_floats, len(programs)
         if result:
             self._result = program.array(result)[:, : result.width]
-            self._rows = self._step.wanted_count if result.wanted_only else self._step.token_count
+            self._rows = (self._step.wanted_count if result.wanted_only else self._step.token_count).data
             self._draws = DrawMemory(program.array(result))
             programs.append([self._draws.call])
             scratch = max(scratch, self._draws.scratch_floats)

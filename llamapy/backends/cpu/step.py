@@ -50,7 +50,5 @@ class StepMemory:
         pieces = segments if count * segments <= self.capacity else 1
 
         counts = [count, len(wanted), len(spans) // 3, self._kv_heads * pieces, pieces]
-        for view, values in zip(
-            self._views, (tokens, positions, slots, wanted, spans + spans[-3:], counts), strict=True
-        ):
-            view[: len(values)] = array("q", values)
+        for index, values in enumerate((tokens, positions, slots, wanted, spans + spans[-3:], counts)):
+            self._views[index][: len(values)] = array("q", values)

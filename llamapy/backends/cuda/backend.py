@@ -63,10 +63,8 @@ class CudaBackend:
 
     def __init__(self, splits: list[list[Node]], batch: Batch, kv_cache: KVCache) -> None:
         nodes, self._splits, self._stream = [x for split in splits for x in split], splits, cuda.stream()
-        self._cleanup, self._workspace = (
-            ExitStack(),
-            cuda.device_array(CUBLAS_BYTES, np.uint8, stream=self._stream),
-        )
+        self._workspace = cuda.device_array(CUBLAS_BYTES, np.uint8, stream=self._stream)
+        self._cleanup = ExitStack()
         self._gemm = self._cleanup.enter_context(primitives.matrix_products(self._stream, self._workspace))
         self._step = StepMemory(batch, self._stream)
         self.pages = DevicePages(kv_cache, nodes, self._stream)

@@ -27,9 +27,9 @@ def most_warps(tokens: int) -> int:
 
 @cache
 def matmul(format: Format, tokens: int) -> Any:
-    """A block multiplies a tile by `tokens` tokens, and each lane has a row of it.
+    """A block of threads multiplies a tile by `tokens` tokens, and each lane has a row of it.
 
-    One warp a tile would keep too few loads under way, so several take the tile's blocks in turn.
+    One warp a tile would keep too few loads under way, so several take turns along the tile.
     """
     add_block = (_add_quantized if format.quantized else _add_floats)(format, tokens)
     shape = most_warps(tokens), tokens, WARP
