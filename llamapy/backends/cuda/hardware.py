@@ -16,13 +16,13 @@ from nvmath.bindings import cublas
 
 from ...errors import Error
 
-inline = cuda.jit(device=True, forceinline=True)
+inline = cuda.jit(device=True, forceinline=True, lto=False)
 
 
 def kernel(most_threads: int) -> Callable[[Callable[..., None]], Any]:
     """For blocks of up to that many threads, with 64 registers each. Left to itself, the compiler makes do
     with 32, by waiting for each few loads before it starts the next."""
-    return cuda.jit(launch_bounds=(most_threads, 1024 // most_threads))
+    return cuda.jit(launch_bounds=(most_threads, 1024 // most_threads), lto=False)  # run the tested PTX
 
 
 @intrinsic

@@ -46,17 +46,13 @@ def remember(k: Array, v: Array, heads: Heads, step: Step) -> None:
 
 @kernel(LARGEST_HEAD)
 def attend(partials: Array, q: Array, heads: Heads, step: Step) -> None:
-    """A block has a query head of a token, and a piece: every so many of its pages. A thread has a column.
+    """A block of threads has a query head of a token, and a piece: every so many of its pages.
 
-    `partials` is (tokens, pieces, heads, padded size + 2): the weighted values, the largest score, and the
-    sum of the weights, which are relative to that score.
+    A thread has a column. `partials` is (tokens, pieces, heads, padded size + 2): the weighted values, the
+    largest score, and the sum of the weights, which are relative to that score.
     """
-    head, token, piece, place = (
-        natural(cuda.blockIdx.x),
-        natural(cuda.blockIdx.y),
-        natural(cuda.blockIdx.z),
-        natural(cuda.threadIdx.x),
-    )
+    head, token, piece = natural(cuda.blockIdx.x), natural(cuda.blockIdx.y), natural(cuda.blockIdx.z)
+    place = natural(cuda.threadIdx.x)
     warp, lane, size, row_length = place // WARP, place % WARP, natural(heads.size), natural(cuda.blockDim.x)
     first, last = _visible(heads, step, token)
     if first // PAGE + piece > last // PAGE:
@@ -89,10 +85,8 @@ def attend(partials: Array, q: Array, heads: Heads, step: Step) -> None:
         fade = float32(math.exp(before - largest))
         weighted, total = weighted * fade, total * fade
         for slot in range(PAGE):
-            weight, value = (
-                weights[warp, natural(slot)],
-                float32(page[size * PAGE + natural(slot) * row_length + place]),
-            )
+            weight = weights[warp, natural(slot)]
+            value = float32(page[size * PAGE + natural(slot) * row_length + place])
             weighted += weight * (value if weight > ZERO else ZERO)
             total += weight
 
