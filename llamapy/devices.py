@@ -39,8 +39,10 @@ def open_gpu(device: str, gpu_layers: int | None) -> GpuRequest | None:
         raise Error(
             "the device 'cuda' needs the [cuda] extra; in llamapy's folder, run: pip install '.[cuda]'"
         )
-    from .backends.cuda.backend import Gpu
-
+    try:
+        from .backends.cuda.backend import Gpu
+    except ImportError as error:  # NVIDIA's packages check each other's versions
+        raise Error(f"the [cuda] extra is broken: {str(error).splitlines()[0]}") from error
     return GpuRequest(Gpu(), layers)
 
 
