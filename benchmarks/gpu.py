@@ -72,20 +72,20 @@ def memory_limit(layers: int) -> Iterator[float]:
 
 
 @cache
-def their_model(layers: int, device: str) -> Any:
+def their_model(layers: int) -> Any:
     import torch
     import transformers
 
     settings = transformers.LlamaConfig(num_hidden_layers=layers, max_position_embeddings=4096)  # 7B's, too
-    with torch.device(device):
+    with torch.device("cuda"):
         return transformers.AutoModelForCausalLM.from_config(settings, dtype=torch.bfloat16).eval()
 
 
 class Transformers:
     """Bare calls of the model in bf16, greedy, with its default attention and cache, and not compiled."""
 
-    def __init__(self, layers: int, device: str = "cuda") -> None:
-        self._model = their_model(layers, device)
+    def __init__(self, layers: int) -> None:
+        self._model = their_model(layers)
 
     def read(self, prompt: list[int]) -> None:
         self._step([prompt], None)
@@ -103,9 +103,8 @@ class Transformers:
 
         with torch.inference_mode():
             ids = torch.tensor(tokens, device=self._model.device)
-            logits, past = self._model(ids, None, None, past, logits_to_keep=1)[
-                :2
-            ]  # versions name `past` differently
+            # By position, since versions have different names for `past`.
+            logits, past = self._model(ids, None, None, past, logits_to_keep=1)[:2]
             return logits.argmax(-1).tolist(), past  # which waits for the GPU
 
 
@@ -133,7 +132,7 @@ def main() -> None:
     with closing(Arena()) as arena:
         open_gpu("cuda", None)
         results = [Result(row.table, row.work, row.model, arena.measure(row, ROUNDS)) for row in rows(layers)]
-    print(table(results), end="")
+    print(table(results, {"To transformers": ("transformers",), "Of bandwidth": (LIMIT,)}), end="")
 
 
 if __name__ == "__main__":

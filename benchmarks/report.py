@@ -42,16 +42,15 @@ RATIOS: dict[str, dict[str, tuple[str, ...]]] = {
     "llama2.c": {"To -O3": ("llama2.c -O3",), "To -Ofast": ("llama2.c -Ofast",)},
     "costs": {"Ratio": ("llama.cpp",)},
     "contention": {"Ratio": ("undisturbed",)},
-    "gpu": {"To transformers": ("transformers",), "Of bandwidth": (LIMIT,)},
 }
 
 
-def table(results: list[Result]) -> str:
-    name = results[0].table
+def table(results: list[Result], against: dict[str, tuple[str, ...]] | None = None) -> str:
+    """`against` is for a table that is not among `RATIOS`."""
     engines = list(dict.fromkeys(engine for one in results for engine in one.figures if engine != LIMIT))
     ratios = {
         heading: rivals
-        for heading, rivals in RATIOS[name].items()
+        for heading, rivals in (against or RATIOS[results[0].table]).items()
         if any(one.ratio(rivals) for one in results)
     }
     lines = [["Work", "Model", *engines, *ratios], ["---"] * 2 + ["--:"] * (len(engines) + len(ratios))]
@@ -91,7 +90,6 @@ def write_page(page: Path, machine: str, results: list[Result]) -> None:
     text = page.read_text(encoding="utf-8")
     tables = {name: [result for result in results if result.table == name] for name in RATIOS}
     parts = {name: table(rows) if rows else "Not measured in this run.\n" for name, rows in tables.items()}
-    del parts["gpu"]  # which `benchmarks.gpu` prints
     for name, part in (parts | {"machine": machine + "\n"}).items():
         before, start, rest = text.partition(f"<!-- {name} -->\n")
         text = before + start + part + rest[rest.index("<!-- end -->") :]

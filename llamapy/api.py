@@ -89,13 +89,13 @@ class Model:
     ) -> None:
         # Settle the formats and the memory first, so that a mistake shows before any weight is read.
         formats = [choose_formats(source, quantize) for source in sources]
-        weight_bytes = Footprint.of(sources[0], formats[0]).weight_bytes
+        footprints = list(map(Footprint.of, sources, formats))
         source, *drafts = map(converted, sources, formats)
-        caches, offloads = divide_memory(sources, formats, context, cache_memory, gpu, BATCH_CAPACITY)
+        caches, offloads = divide_memory(footprints, context, cache_memory, gpu, BATCH_CAPACITY)
         self.gpu_layers = offloads[0].layers if offloads[0] else 0
         self.config, self.tokenizer, self.metadata = source.config, source.tokenizer, source.metadata
         self.context = choose_context(context, self.config.seq_len, caches[0])
-        self.threads = choose_threads(threads, weight_bytes)
+        self.threads = choose_threads(threads, footprints[0].weight_bytes)
         self.speculate = speculate  # for the requests that start from now on
         self._stop_ids = frozenset(source.ending_ids())
         self.weights = load_weights(source, progress)
@@ -111,7 +111,7 @@ class Model:
                 self._draft.forward, self._draft.cache, BATCH_CAPACITY, config.seq_len, shared_ids
             )
             new_guesser = partial(Drafting, draft)
-        elif weight_bytes >= SMALL_MODEL_BYTES:
+        elif footprints[0].weight_bytes >= SMALL_MODEL_BYTES:
             new_guesser = Lookup
 
         self._engine: Engine | None = Engine(

@@ -6,13 +6,12 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from .backends.pages import page_bytes
 from .errors import Error
-from .formats.checkpoint import Checkpoint
 from .kv_cache import PAGE, UNLIMITED, KVCache, pages_for
 from .offload import Offload
 from .options import whole_number
 from .progress import megabytes, notice
-from .quant import Format, padded
-from .resources import Footprint, choose_caches, default_cache_bytes, idle_pages
+from .quant import padded
+from .resources import Footprint, choose_caches, default_cache_bytes, idle_pages, wanted_context
 
 if TYPE_CHECKING:
     from .backends.cuda.backend import Gpu
@@ -47,28 +46,26 @@ def open_gpu(device: str, gpu_layers: int | None) -> GpuRequest | None:
 
 
 def divide_memory(
-    sources: list[Checkpoint],  # the model's, then its draft model's, which goes to the GPU whole
-    formats: list[dict[str, Format]],
+    models: list[Footprint],  # the model, then its draft model, which goes to the GPU whole
     context: int | None,
     cache_memory: int | str | None,
     request: GpuRequest | None,
     capacity: int,  # of a batch
 ) -> tuple[list[KVCache], list[Offload | None]]:
-    footprints = list(map(Footprint.of, sources, formats))
-    caches = choose_caches(cache_memory, footprints)
+    caches = choose_caches(cache_memory, models)
     if not request:
-        return caches, [None] * len(sources)
-    gpu, free, config = request.gpu, request.gpu.free_bytes(), sources[0].config
-    longest = config.seq_len if context is None else whole_number("context", context, 1, config.seq_len)
+        return caches, [None] * len(models)
+    gpu, free, config = request.gpu, request.gpu.free_bytes(), models[0].config
+    longest = wanted_context(context, config.seq_len)
     least_pages = pages_for(longest if context else min(longest, LEAST_TOKENS))
     least_pages = least_pages if cache_memory is None else caches[0].limit
-    draft_layers = [source.config.n_layers for source in sources[1:]]
+    draft_layers = [draft.config.n_layers for draft in models[1:]]
 
     def room(layers: int) -> int:
         """How many pages the GPU holds beside the weights."""
-        counts = [layers, *draft_layers]
-        fixed = sum(_fixed_bytes(gpu, *one, capacity) for one in zip(sources, formats, counts, strict=True))
-        page = sum(page_bytes(x.layers[:count]) for x, count in zip(footprints, counts, strict=True))
+        shares = list(zip(models, [layers, *draft_layers], strict=True))
+        fixed = sum(_fixed_bytes(gpu, model, count, capacity) for model, count in shares)
+        page = sum(page_bytes(model.layers[:count]) for model, count in shares)
         return (free - fixed) // page
 
     most = bisect_left(range(1, config.n_layers + 1), True, key=lambda n: room(n) < least_pages)
@@ -81,29 +78,29 @@ def divide_memory(
         )
     if layers < config.n_layers and not request.layers:
         notice(f"the GPU's memory holds {layers} of {config.n_layers} layers; the others run on the CPU")
-    if lacking := sorted({x.name for one in formats for x in one.values() if x not in gpu.formats}):
+    if lacking := sorted(
+        {x.name for model in models for x, _ in model.tensors.values() if x not in gpu.formats}
+    ):
         notice(f"the GPU has no kernels for {', '.join(lacking)}, so the CPU stands in; try --quantize q8_0")
 
     if cache_memory is None:
-        on_host = page_bytes(footprints[0].layers[layers:])
+        on_host = page_bytes(models[0].layers[layers:])
         limit = min(room(layers), pages_for(max(longest, AMPLE_TOKENS)))
-        limit = min(limit, max(default_cache_bytes(footprints) // on_host, 1)) if on_host else limit
-        caches = [KVCache(x.layers, limit, idle_pages(limit) if on_host else UNLIMITED) for x in footprints]
+        limit = min(limit, max(default_cache_bytes(models) // on_host, 1)) if on_host else limit
+        caches = [KVCache(x.layers, limit, idle_pages(limit) if on_host else UNLIMITED) for x in models]
     return caches, [Offload(gpu, count) for count in (layers, *draft_layers)]
 
 
-def _fixed_bytes(
-    gpu: "Gpu", source: Checkpoint, formats: dict[str, Format], layers: int, capacity: int
-) -> int:
+def _fixed_bytes(gpu: "Gpu", model: Footprint, layers: int, capacity: int) -> int:
     """An upper bound on the weights that `offload.placed` gives the GPU, and on the memory of a step."""
-    config = source.config
+    config = model.config
     first = config.n_layers - layers
     names = [
         f"layers.{index}.{name}" for index in range(first, config.n_layers) for name in config.layer_shapes()
     ]
     names += ["final_norm"] + ["classifier"] * (not config.tied_classifier)
     names += ["token_embedding"] * (config.tied_classifier or not first)
-    sizes = [formats[x].nbytes(source.tensors[x].shape) for x in names if formats[x] in gpu.formats]
+    sizes = [size for format, size in map(model.tensors.__getitem__, names) if format in gpu.formats]
     widest = max(config.dim, config.hidden_dim, config.n_heads * padded(config.head_size))
     step = 4 * capacity * (padded(config.vocab_size) + 12 * padded(widest))
     weights = sum(padded(size, min(ALLOCATION, 1 << size.bit_length())) for size in sizes)

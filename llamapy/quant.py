@@ -18,6 +18,11 @@ def padded(size: int, multiple: int = BLOCK) -> int:
     return -(-size // multiple) * multiple
 
 
+def padded_floats(values: np.ndarray) -> np.ndarray:
+    """As float32, with zeros to fill the last block of each row."""
+    return np.pad(values.astype(np.float32), [(0, 0)] * (values.ndim - 1) + [(0, -values.shape[-1] % BLOCK)])
+
+
 def aligned_zeros(size: int) -> np.ndarray:
     """`size` zero bytes that start a cache line. The system provides the memory as it is touched."""
     memory = np.zeros(size + 64, np.uint8)

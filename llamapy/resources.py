@@ -20,13 +20,18 @@ IDLE_TOKENS = 8192  # kept for reuse by default. More takes memory that the user
 
 
 class Footprint(NamedTuple):
-    weight_bytes: int
+    config: Config
+    tensors: dict[str, tuple[Format, int]]  # with their bytes
     layers: list[CacheLayer]
 
     @classmethod
     def of(cls, source: Checkpoint, formats: dict[str, Format]) -> "Footprint":
-        weight_bytes = sum(formats[name].nbytes(tensor.shape) for name, tensor in source.tensors.items())
-        return cls(weight_bytes, cache_layers(source.config, formats["layers.0.wq"].name))
+        tensors = {name: (formats[name], formats[name].nbytes(x.shape)) for name, x in source.tensors.items()}
+        return cls(source.config, tensors, cache_layers(source.config, formats["layers.0.wq"].name))
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(size for _, size in self.tensors.values())
 
 
 def cache_layers(config: Config, weight_format: str) -> list[CacheLayer]:
@@ -45,8 +50,12 @@ def choose_threads(threads: int | None, weight_bytes: int) -> int:
     return whole_number("threads", threads, 1, MOST_THREADS)
 
 
+def wanted_context(context: int | None, trained: int) -> int:
+    return trained if context is None else whole_number("context", context, 1, trained)
+
+
 def choose_context(context: int | None, trained: int, cache: KVCache) -> int:
-    context = trained if context is None else whole_number("context", context, 1, trained)
+    context = wanted_context(context, trained)
     if cache.longest < context:
         notice(f"the cache memory holds {cache.longest:,} tokens, and so limits the context")
     return min(context, cache.longest)

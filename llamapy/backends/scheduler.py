@@ -7,18 +7,17 @@ import numpy as np
 
 from ..graph import Graph, Tensor
 from ..kv_cache import Batch, KVCache
-from ..pruning import keep_wanted_early
 from .cpu.backend import Cpu
 from .interface import Backend
 from .pages import Pages
-from .splitting import Placement, in_device_steps
+from .splitting import Placement
 
 
 class Scheduler:
     def __init__(
         self, graph: Graph, result: Tensor, batch: Batch, kv_cache: KVCache, placement: Placement
     ) -> None:
-        self.splits = in_device_steps(placement.cut(keep_wanted_early(graph.nodes), result, batch.capacity))
+        self.splits = placement.steps(graph.nodes, result, batch.capacity)
         shares = {device: [nodes for on, nodes in self.splits if on is device] for device, _ in self.splits}
         cpu = cast(Cpu, placement.devices[-1])
         with ExitStack() as stack:  # if one fails to load, the others give their memory back

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..graph import Node, Tensor
+from ..pruning import keep_wanted_early
 from ..quant import aligned_zeros, padded
 from .fusing import count_readers
 from .interface import Crossing, Device
@@ -24,6 +25,12 @@ class Split(NamedTuple):
 class Placement:
     devices: list[Device]  # in order of preference. The last is the CPU, which can do everything
     homes: dict[int, Device]  # where each weight and each layer's cache lives, by its `id`
+
+    def steps(self, nodes: list[Node], result: Tensor, capacity: int) -> list[Split]:
+        """What a step runs: the nodes pruned, cut, and then fused or taken apart as their devices like."""
+        splits = self.cut(keep_wanted_early(nodes), result, capacity)
+        readers = count_readers([node for split in splits for node in split.nodes])
+        return [Split(device, device.optimized(own, readers)) for device, own in splits]
 
     def cut(self, nodes: list[Node], result: Tensor, capacity: int) -> list[Split]:
         placed = groupby(zip(self._choose(nodes), nodes, strict=True), lambda pair: pair[0])
@@ -60,12 +67,6 @@ class Placement:
             home = next((self.homes[id(x)] for x in node.inputs if id(x) in self.homes), device)
             able = (choice for choice in (home, *self.devices) if choice.supports(node))
             yield (device := next(able))
-
-
-def in_device_steps(splits: list[Split]) -> list[Split]:
-    """What the devices make of their nodes, by fusing some and taking others apart."""
-    readers = count_readers([node for split in splits for node in split.nodes])
-    return [Split(device, device.optimized(nodes, readers)) for device, nodes in splits]
 
 
 def _crossing(x: Tensor, capacity: int) -> Crossing:

@@ -26,15 +26,13 @@ def main(options: Namespace) -> None:
             [] if options.draft is None else [open_draft(options.draft, options.tokenizer, source, progress)]
         )
     config, tokenizer, target = source.config, source.tokenizer, current_target()
-    chosen = choose_formats(source, options.quantize)
+    models = [Footprint.of(one, choose_formats(one, options.quantize)) for one in (source, *drafts)]
     formats: Counter[str] = Counter()
-    for name, format in chosen.items():
-        formats[format.name] += format.nbytes(source.tensors[name].shape)
-    sources, all_formats = [source, *drafts], [chosen, *(choose_formats(d, options.quantize) for d in drafts)]
+    for format, size in models[0].tensors.values():
+        formats[format.name] += size
     (cache, *_), (offload, *_) = divide_memory(
-        sources, all_formats, options.context, options.cache_memory, gpu, BATCH_CAPACITY
+        models, options.context, options.cache_memory, gpu, BATCH_CAPACITY
     )
-    models = list(map(Footprint.of, sources, all_formats))
     weight_bytes = sum(model.weight_bytes for model in models)
     token_bytes = sum(page_bytes(model.layers) for model in models) // PAGE
     context = choose_context(options.context, config.seq_len, cache)

@@ -3,10 +3,9 @@
 from itertools import groupby
 from typing import Any
 
-from ..backends.splitting import Placement, in_device_steps
+from ..backends.splitting import Placement
 from ..graph import Graph, Node
 from ..planner import plan_buffers
-from ..pruning import keep_wanted_early
 from .nodes import described
 
 Facts = dict[str, Any]
@@ -17,10 +16,8 @@ _COLOURS = "#dbeafe", "#fde68a", "#bbf7d0", "#fecaca", "#e9d5ff", "#a5f3fc", "#f
 
 def graph_facts(graph: Graph, placement: Placement, fused: bool) -> Facts:
     """The recorded nodes, or the `fused` ones that a step runs, in their splits and their places."""
-    splits = placement.cut(
-        keep_wanted_early(graph.nodes) if fused else graph.nodes, graph.nodes[-1].output, 1
-    )
-    splits = in_device_steps(splits) if fused else splits
+    cut = placement.steps if fused else placement.cut
+    splits = cut(graph.nodes, graph.nodes[-1].output, 1)
     facts: dict[Node, Facts] = {}
     arena = unshared = 0
     for device in dict.fromkeys(split.device for split in splits):  # each has an arena of its own

@@ -12,7 +12,7 @@ from ...errors import Error
 from ...graph import Node, Tensor
 from ...kv_cache import Batch
 from ...planner import plan_buffers
-from ...quant import BLOCK, Matrix, aligned_zeros, padded
+from ...quant import BLOCK, Matrix, aligned_zeros, padded, padded_floats
 from .abi import Rows, Tiles, attention_scratch, matmul_scratch
 from .step import StepMemory
 
@@ -136,14 +136,10 @@ class Program:
             case Matrix():
                 return Tiles(operand.data, -(-operand.shape[1] // operand.format.columns))
             case np.ndarray():
-                return _padded_floats(operand)
+                return padded_floats(operand)
             case Batch():
                 return self._step.arrays
         return operand
-
-
-def _padded_floats(vector: np.ndarray) -> np.ndarray:
-    return np.pad(vector.astype(np.float32), (0, -len(vector) % BLOCK))
 
 
 def _overlap(these: list[range], those: list[range]) -> bool:

@@ -12,7 +12,7 @@ from numba.cuda.cudadrv.driver import CudaAPIError
 from ...errors import Error
 from ...graph import Node, Tensor
 from ...kv_cache import Batch, KVCache
-from ...quant import Matrix, padded
+from ...quant import Matrix, padded_floats
 from ..fusing import fuse_additions
 from . import primitives
 from .adapting import fuse_ropes, inputs_first
@@ -85,12 +85,12 @@ class CudaBackend:
     def run_split(self, index: int) -> None:
         assert self._memory
         for node in self._copies[index]:
-            if node.operation != "send" and (rows := self._rows(node.output)):
-                given = node.inputs[0].rows if node.operation == "receive" else _with_padding(node.inputs[0])
+            if node.operation != "send" and (rows := self._step.rows(node.output)):
+                given = node.inputs[0].rows if node.operation == "receive" else padded_floats(node.inputs[0])
                 self._memory[node.output][:rows].copy_to_device(given[:rows], self._stream)
         self._compute(index, self._memory)
         for node in self._copies[index]:
-            if node.operation == "send" and (rows := self._rows(node.output)):
+            if node.operation == "send" and (rows := self._step.rows(node.output)):
                 x, crossing = node.inputs
                 self._memory[x][:rows].copy_to_host(crossing.rows[:rows], self._stream)
         self._stream.synchronize()
@@ -110,9 +110,6 @@ class CudaBackend:
         launch_all()  # for real at first, since compiling and loading kernels cannot be recorded
         self._replays[key] = primitives.recorded(self._stream, launch_all) if launches else launch_all
 
-    def _rows(self, x: Tensor) -> int:
-        return self._step.wanted if x.wanted_only else self._step.tokens
-
     def close(self) -> None:
         """At once, though a stream of the model may still refer to this."""
         cuda.current_context()
@@ -120,7 +117,3 @@ class CudaBackend:
         self._cleanup.close()
         self._replays, self._memory, self.pages.pool, self._workspace = {}, None, None, None
         primitives.free_bytes()
-
-
-def _with_padding(values: np.ndarray) -> np.ndarray:
-    return np.pad(values, ((0, 0), (0, padded(values.shape[1]) - values.shape[1])))

@@ -49,9 +49,8 @@ class Lowering:
         groups = in_launch_groups([x for x in nodes if x.operation not in COPIES and self._rows(x.output)])
         for index, group in enumerate(groups):
             if group[0].operation == "matmul":
-                yield from (self._decode if self._rows(group[0].output) <= MOST_DECODED else self._prefill)(
-                    group
-                )
+                few = self._rows(group[0].output) <= MOST_DECODED
+                yield from self._decode(group) if few else self._prefill(group)
             else:
                 yield from self._lower(group[0], following=groups[min(index + 1, len(groups) - 1)][0])
 
@@ -62,14 +61,8 @@ class Lowering:
             case "embed", (table, _):
                 yield each(weights.embed(table.format), out, memory[table], step)
             case "rmsnorm", (x, weight, epsilon) if len(weight) == width:
-                arguments = (
-                    self._rounding(node, following),
-                    memory[x],
-                    memory[weight],
-                    width,
-                    np.float32(epsilon),
-                )
-                yield self._for_each_token(x, operators.rmsnorm, out, *arguments)
+                arrays = out, self._rounding(node, following), memory[x], memory[weight]
+                yield self._for_each_token(x, operators.rmsnorm, *arrays, width, np.float32(epsilon))
             case "rmsnorm", (x, weight, epsilon):
                 settings = width, np.float32(epsilon), len(weight)
                 yield each(operators.rmsnorm_heads, out, memory[x], memory[weight], *settings)
@@ -122,11 +115,8 @@ class Lowering:
 
     def _prefill(self, group: list[Node]) -> Iterator[Launch]:
         (x, weight, _), memory = group[0].inputs, self._memory
-        dtype, tokens, inputs = (
-            np.float32 if weight.format is F32 else np.float16,
-            self._rows(x),
-            padded(x.width),
-        )
+        dtype, unpack = np.float32 if weight.format is F32 else np.float16, weights.unpack(weight.format)
+        tokens, inputs = self._rows(x), padded(x.width)
         narrowed, scales = shaped(memory.narrowed, dtype, tokens, inputs), memory.token_scales
         yield self._for_each_token(x, matmul.narrow, narrowed, scales, memory[x])
         at_once = len(memory.unpacked.view(dtype)) // inputs // BLOCK * BLOCK  # outputs
@@ -134,11 +124,8 @@ class Lowering:
             out, tiles, addend = self._product(node)
             for first in range(0, out.shape[1], at_once):
                 count = min(at_once, out.shape[1] - first)
-                unpacked, kernel = (
-                    shaped(memory.unpacked, dtype, inputs, count),
-                    weights.unpack(weight.format),
-                )
-                yield self._over(count, inputs // BLOCK, kernel, unpacked, tiles, first // BLOCK)
+                unpacked = shaped(memory.unpacked, dtype, inputs, count)
+                yield self._over(count, inputs // BLOCK, unpack, unpacked, tiles, first // BLOCK)
                 yield partial(self._gemm, narrowed, unpacked, out[:tokens, first : first + count])
             yield self._for_each_number(node.output, matmul.finish, out, scales, addend)
 
@@ -156,7 +143,7 @@ class Lowering:
         return self._memory.rounded._replace(wanted=self._rounded is node.output)
 
     def _rows(self, x: Tensor) -> int:
-        return rounded_up(self._step.wanted if x.wanted_only else self._step.tokens)
+        return rounded_up(self._step.rows(x))
 
     def _for_each_token(self, x: Tensor, kernel: Any, *arguments: Any) -> Launch:
         return self._launch(kernel, self._rows(x), min(padded(x.width), MOST_THREADS), *arguments)

@@ -8,7 +8,7 @@ from numba import cuda
 
 from ...graph import Node, Tensor
 from ...planner import plan_buffers
-from ...quant import BLOCK, Matrix, padded
+from ...quant import BLOCK, Matrix, padded, padded_floats
 from .kernels.warps import Array, Rounded
 from .kernels.weights import Tiles
 
@@ -18,7 +18,7 @@ UNPACKED_BYTES = 128 << 20  # a larger matrix is unpacked a part at a time
 
 class Memory:
     def __init__(self, nodes: list[Node], capacity: int, stream: Any) -> None:
-        self._stream, self._capacity = stream, capacity
+        self._stream = stream
         plan = plan_buffers(nodes)
         arena = self._zeros(plan.size * capacity)
         views = {
@@ -63,13 +63,9 @@ class Memory:
 
     def _upload(self, weight: Matrix | np.ndarray) -> Any:
         if isinstance(weight, np.ndarray):  # as a tensor of one row
-            return cuda.to_device(
-                np.pad(weight.astype(np.float32), (0, -len(weight) % BLOCK))[None], self._stream
-            )
-        data, (tiles, blocks) = (
-            cuda.to_device(weight.data, self._stream),
-            (padded(n) // BLOCK for n in weight.shape),
-        )
+            return cuda.to_device(padded_floats(weight)[None], self._stream)
+        data = cuda.to_device(weight.data, self._stream)
+        tiles, blocks = (padded(size) // BLOCK for size in weight.shape)
         words = weight.format.block.itemsize // 4
         return Tiles(
             data.view(np.uint32).reshape(tiles, blocks, words),

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
+from ...graph import Tensor
 from ...kv_cache import Batch
 from .kernels.operators import Step
 
@@ -30,6 +31,9 @@ class StepMemory:
         device = cuda.to_device(host, self._stream)
         arrays = Step._make([*(device[i * rows : (i + 1) * rows] for i in range(5)), device[5 * rows :]])
         self._host, self._device, self.arrays = host, device, arrays
+
+    def rows(self, x: Tensor) -> int:
+        return self.wanted if x.wanted_only else self.tokens
 
     def fill(self) -> None:
         """Copy the batch in. If that takes more room, `arrays` become new ones."""

@@ -79,9 +79,8 @@ def _add_quantized(format: Format, tokens: int) -> Any:
             for word in range(BLOCK // 4):
                 activations = rounded.words[first + token, block * (BLOCK // 4) + word]
                 dot = dp4a(codes(tiles, tile, block, word, row), activations, dot)
-            sums[token] += float32(dot) * (
-                scale(tiles, tile, block, row) * rounded.scales[first + token, block]
-            )
+            scales = scale(tiles, tile, block, row) * rounded.scales[first + token, block]
+            sums[token] += float32(dot) * scales
 
     return add_block
 

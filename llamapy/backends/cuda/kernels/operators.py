@@ -44,9 +44,8 @@ def rmsnorm_heads(out: Array, x: Array, weight: Array, width: int, epsilon: floa
         place, squares = column % size, ZERO
         for other in range(column - place, column - place + size):
             squares += x[token, other] * x[token, other]
-        out[token, column] = (
-            x[token, column] / math.sqrt(squares / float32(size) + epsilon) * weight[0, place]
-        )
+        normed = x[token, column] / math.sqrt(squares / float32(size) + epsilon)
+        out[token, column] = normed * weight[0, place]
     elif column < out.shape[1]:
         out[token, column] = ZERO
 
@@ -89,9 +88,8 @@ def swiglu(out: Array, rounded: Rounded, gate: Array, up: Array) -> None:
     column, token = column_and_row()
     if column < out.shape[1]:
         g = gate[token, column]
-        put(
-            out, rounded, token, column, g / (float32(1) + math.exp(min(-g, float32(88)))) * up[token, column]
-        )
+        gated = g / (float32(1) + math.exp(min(-g, float32(88))))  # any more would overflow
+        put(out, rounded, token, column, gated * up[token, column])
 
 
 @kernel(COLUMNS)

@@ -44,8 +44,9 @@ def _f16(tiles: Tiles, tile: int, block: int, column: int, row: int) -> float32:
 
 @inline
 def _bf16(tiles: Tiles, tile: int, block: int, column: int, row: int) -> float32:
+    """A word holds two, and each is the top half of a float32."""
     both = tiles.words[tile, block, column // 2 * BLOCK + row]
-    return uint32(both >> column % 2 * 16 << 16).view(float32)
+    return uint32((both >> (column % 2 * 16)) << 16).view(float32)
 
 
 CODES = {Q8_0: _q8_0_codes, Q4_0: _q4_0_codes}  # each gives four columns, as signed bytes
@@ -55,7 +56,8 @@ FORMATS = (*_FLOATS, *CODES)
 
 @cache
 def scale_reader(format: Format) -> Any:
-    first_half, step = format.block.fields["scale"][1] // 2, float32(2.0 ** (format.bits - 8))  # type: ignore[index]
+    first_half = format.block.fields["scale"][1] // 2  # type: ignore[index]
+    step = float32(2.0 ** (format.bits - 8))  # codes are read at the top of a byte
 
     @inline
     def scale(tiles: Tiles, tile: int, block: int, row: int) -> float32:
@@ -72,7 +74,7 @@ def weight_reader(format: Format) -> Any:
 
     @inline
     def weight(tiles: Tiles, tile: int, block: int, column: int, row: int) -> float32:
-        code = int8(codes(tiles, tile, block, column // 4, row) >> column % 4 * 8)
+        code = int8(codes(tiles, tile, block, column // 4, row) >> (column % 4 * 8))
         return float32(code) * scale(tiles, tile, block, row)
 
     return weight
