@@ -7,10 +7,12 @@ import sys
 from argparse import ArgumentParser, Namespace
 from contextlib import closing
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 
 from llamapy.backends.cpu.machine import usable_cores
 from llamapy.backends.cpu.target import current_target
+from llamapy.errors import missing_extra
 from llamapy.files import write_atomically
 
 from . import engines, report
@@ -46,7 +48,8 @@ def parse() -> Namespace:
 
 
 def describe_machine(threads: int) -> str:
-
+    if not find_spec("openvino_genai"):
+        sys.exit(str(missing_extra("the benchmark", "bench", "OpenVINO")))
     target = current_target()
     with new_process() as process:
         build = process.submit(engines.llama_cpp_build).result()

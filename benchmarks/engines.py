@@ -24,7 +24,7 @@ class Engine(Protocol):
         """Read the prompts and yield. From then on, decode `steps` further and yield how many tokens came."""
 
 
-Open = Callable[[], Engine]
+type Open = Callable[[], Engine]
 
 
 def random_prompt(length: int, seed: int) -> list[int]:

@@ -22,7 +22,7 @@ class Result(NamedTuple):
         """llamapy over the best of these: the median of the rounds' ratios, since neighbours share noise."""
         rivals = [self.figures[engine] for engine in engines if engine in self.figures]
         ours = self.figures["llamapy"]
-        return min((median(map(truediv, ours, theirs)) for theirs in rivals), default=None)
+        return min((median(map(truediv, ours, theirs, strict=True)) for theirs in rivals), default=None)
 
 
 BEST = "llama.cpp", "OpenVINO"

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple
 
-Trial = Callable[[], Iterator[float]]  # sets up, then does the work once for each figure it gives
-Figures = dict[str, list[float]]  # by engine, one for each round
+type Trial = Callable[[], Iterator[float]]  # sets up, then does the work once for each figure it gives
+type Figures = dict[str, list[float]]  # by engine, one for each round
 
 REST = 0.05  # seconds between turns, for spinning threads to fall asleep
 HOPELESS = 0.85  # a setting this far behind the engine's best after two rounds is timed no more

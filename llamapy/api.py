@@ -37,7 +37,7 @@ from .tracing import Trace
 if TYPE_CHECKING:
     from .template import ChatTemplate
 
-Prompt = str | Sequence[int]
+type Prompt = str | Sequence[int]
 
 
 class Session(NamedTuple):
@@ -58,7 +58,7 @@ def load(
     *,
     cache_memory: int | str | None = None,
     progress: Progress = no_progress,
-) -> "Model":
+) -> Model:
     """Open a `.bin`, GGUF or PyTorch file, a Hugging Face or Meta folder, or a hub id."""
     if quantize not in (None, "q8_0", "q4_0"):
         raise Error(f"quantize is {quantize!r}, but must be 'q8_0' or 'q4_0'")
@@ -89,8 +89,8 @@ class Model:
     ) -> None:
         # Settle the formats and the memory first, so that a mistake shows before any weight is read.
         formats = [choose_formats(source, quantize) for source in sources]
-        footprints = list(map(Footprint.of, sources, formats))
-        source, *drafts = map(converted, sources, formats)
+        footprints = list(map(Footprint.of, sources, formats, strict=True))
+        source, *drafts = map(converted, sources, formats, strict=True)
         caches, offloads = divide_memory(footprints, context, cache_memory, gpu, BATCH_CAPACITY)
         self.gpu_layers = offloads[0].layers if offloads[0] else 0
         self.config, self.tokenizer, self.metadata = source.config, source.tokenizer, source.metadata
@@ -209,7 +209,7 @@ class Model:
         return Options(*arguments, **unset | options)
 
     @cached_property
-    def chat_template(self) -> "ChatTemplate":
+    def chat_template(self) -> ChatTemplate:
         from .template import LLAMA_2, ChatTemplate  # Jinja is slow to import
 
         source = self.metadata.get("chat_template")
@@ -268,7 +268,7 @@ class Model:
         text: str,
         context: int | None = None,
         chunks: int | None = None,
-        against: "Model | None" = None,
+        against: Model | None = None,
         *,
         progress: Progress = no_progress,
     ) -> Perplexity:

@@ -8,8 +8,8 @@ from typing import Any
 from .errors import Error, PromptTooLong
 from .progress import notice
 
-Message = Mapping[str, Any]
-Encoder = Callable[[list[Message]], list[int] | None]  # None: far too long to be worth tokenising
+type Message = Mapping[str, Any]
+type Encoder = Callable[[list[Message]], list[int] | None]  # None: far too long to be worth tokenising
 
 REFILL = 0.75  # dropping turns means recomputing, so it leaves this much of the context in use at most
 

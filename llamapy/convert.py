@@ -114,7 +114,7 @@ def _float_type(format: Format) -> type:
     return np.float16 if format is F16 else np.float32
 
 
-def made_in_order(parts: list[Part]) -> Generator[np.ndarray, None, None]:
+def made_in_order(parts: list[Part]) -> Generator[np.ndarray]:
     """Each part's bytes, while other threads make the next few."""
     threads = min(usable_cores(), MOST_THREADS)
     pending: deque[Future[np.ndarray]] = deque()

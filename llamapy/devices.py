@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, NamedTuple
 
 from .backends.pages import page_bytes
-from .errors import Error
+from .errors import Error, missing_extra
 from .kv_cache import PAGE, UNLIMITED, KVCache, pages_for
 from .offload import Offload
 from .options import whole_number
@@ -22,7 +22,7 @@ ALLOCATION = 2 << 20  # the driver hands out larger arrays in such units
 
 
 class GpuRequest(NamedTuple):
-    gpu: "Gpu"
+    gpu: Gpu
     layers: int | None  # None: as many as fit
 
 
@@ -35,9 +35,7 @@ def open_gpu(device: str, gpu_layers: int | None) -> GpuRequest | None:
     if device == "cpu" or layers == 0:
         return None
     if not (find_spec("numba_cuda") and find_spec("nvmath")):
-        raise Error(
-            "the device 'cuda' needs the [cuda] extra; in llamapy's folder, run: pip install '.[cuda]'"
-        )
+        raise missing_extra("the device 'cuda'", "cuda", "numba-cuda")
     try:
         from .backends.cuda.backend import Gpu
     except ImportError as error:  # NVIDIA's packages check each other's versions
@@ -91,7 +89,7 @@ def divide_memory(
     return caches, [Offload(gpu, count) for count in (layers, *draft_layers)]
 
 
-def _fixed_bytes(gpu: "Gpu", model: Footprint, layers: int, capacity: int) -> int:
+def _fixed_bytes(gpu: Gpu, model: Footprint, layers: int, capacity: int) -> int:
     """An upper bound on the weights that `offload.placed` gives the GPU, and on the memory of a step."""
     config = model.config
     first = config.n_layers - layers

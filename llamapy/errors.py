@@ -1,5 +1,6 @@
 """The exceptions that a caller can cause, and the check that settings from a file go through."""
 
+import sys
 from dataclasses import fields
 from typing import Any
 
@@ -14,6 +15,14 @@ class CacheFull(Error):
 
 class PromptTooLong(Error):
     """The context does not hold it."""
+
+
+def missing_extra(feature: str, extra: str, library: str) -> Error:
+    """For a library that has no build beyond Python 3.14."""
+    remedy = f"in llamapy's folder, run: pip install '.[{extra}]'"
+    if sys.version_info >= (3, 15):
+        return Error(f"{feature} needs Python 3.14, as {library} has no later build; with that, {remedy}")
+    return Error(f"{feature} needs the [{extra}] extra; {remedy}")
 
 
 def check_fields(settings: Any) -> None:

@@ -96,7 +96,7 @@ def _write(source: Checkpoint, files: Files, output: Path, force: bool, progress
     sizes = {path: sum(part.size for part in parts) for path, parts in files.items()}
     done, total = 0, sum(sizes.values())
 
-    def chunks(parts: list[Part]) -> Generator[memoryview, None, None]:
+    def chunks(parts: list[Part]) -> Generator[memoryview]:
         nonlocal done
         with closing(made_in_order(parts)) as made:
             for chunk in made:

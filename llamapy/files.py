@@ -15,7 +15,7 @@ import numpy as np
 
 HUGE_PAGE = 2 << 20
 
-Chunk = bytes | memoryview
+type Chunk = bytes | memoryview
 
 
 class Part(NamedTuple):
@@ -25,7 +25,7 @@ class Part(NamedTuple):
     make: Callable[[], np.ndarray]
 
     @classmethod
-    def of(cls, data: bytes) -> "Part":
+    def of(cls, data: bytes) -> Part:
         return cls(len(data), lambda: np.frombuffer(data, np.uint8))
 
 

@@ -70,7 +70,7 @@ class Batch:
     chunks: list[Chunk] = field(default_factory=list)
 
     @classmethod
-    def of(cls, sequence: Sequence) -> "Batch":
+    def of(cls, sequence: Sequence) -> Batch:
         """A whole sequence, with every token's logits wanted."""
         count = len(sequence.tokens)
         return cls(count, [Chunk(sequence, 0, count, range(count))])

@@ -9,7 +9,7 @@ from .graph import Graph, Node, Tensor
 from .model import TransformerWeights
 from .quant import Matrix
 
-Label = tuple[int | None, str]  # (layer, name within it)
+type Label = tuple[int | None, str]  # (layer, name within it)
 
 
 def weights_of(node: Node) -> list[Matrix | np.ndarray]:

@@ -19,7 +19,7 @@ class Logprob:
     top: dict[int, float]  # the likeliest tokens in its place, in falling order
 
     @classmethod
-    def of(cls, token: int, logprobs: np.ndarray, alternatives: int) -> "Logprob":
+    def of(cls, token: int, logprobs: np.ndarray, alternatives: int) -> Logprob:
         top: list[int] = []
         if alternatives:
             rank = max(len(logprobs) - alternatives, 0)

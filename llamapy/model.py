@@ -98,7 +98,7 @@ class TransformerWeights:
     classifier: Matrix  # (vocab_size, dim)
 
     @classmethod
-    def from_tensors(cls, config: Config, tensors: dict[str, Any]) -> "TransformerWeights":
+    def from_tensors(cls, config: Config, tensors: dict[str, Any]) -> TransformerWeights:
         layers = [
             LayerWeights(**{name: tensors[f"layers.{index}.{name}"] for name in config.layer_shapes()})
             for index in range(config.n_layers)

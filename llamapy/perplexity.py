@@ -11,7 +11,7 @@ from .logprobs import log_softmax
 from .progress import Progress
 from .tokenizer import Tokenizer
 
-Scorer = Callable[[list[int], int], Iterator[np.ndarray]]  # as `scoring.logit_rows`
+type Scorer = Callable[[list[int], int], Iterator[np.ndarray]]  # as `scoring.logit_rows`
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from array import array
 from bisect import bisect_left
 from hashlib import blake2b
 
-Key = tuple[int, ...]
+type Key = tuple[int, ...]
 
 
 def digest(key: Key) -> int:

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 
-Progress = Callable[[str, int, int], None]  # (what is being done, how much is done, how much in all)
+type Progress = Callable[[str, int, int], None]  # (what is being done, how much is done, how much in all)
 
 notice = logging.getLogger("llamapy").info
 

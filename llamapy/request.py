@@ -16,7 +16,7 @@ from .sampler import Sampler
 from .tokenizer import TextStream
 
 # Given the length of a reply that has filled the context: a shorter prompt for it, if there is one.
-Shorten = Callable[[int], list[int] | None]
+type Shorten = Callable[[int], list[int] | None]
 
 
 class Request(ABC):
@@ -42,7 +42,7 @@ class Request(ABC):
         """How many guesses at its next tokens it could use."""
         return 0
 
-    def __enter__(self) -> "Request":
+    def __enter__(self) -> Request:
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:

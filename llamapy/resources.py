@@ -25,7 +25,7 @@ class Footprint(NamedTuple):
     layers: list[CacheLayer]
 
     @classmethod
-    def of(cls, source: Checkpoint, formats: dict[str, Format]) -> "Footprint":
+    def of(cls, source: Checkpoint, formats: dict[str, Format]) -> Footprint:
         tensors = {name: (formats[name], formats[name].nbytes(x.shape)) for name, x in source.tensors.items()}
         return cls(source.config, tensors, cache_layers(source.config, formats["layers.0.wq"].name))
 

@@ -76,7 +76,7 @@ class RopeScaling:
         return 1 / (1 - slowed + slowed / self.factor)
 
     @classmethod
-    def from_table(cls, divisors: np.ndarray, theta: float, magnitude: float) -> "RopeScaling":
+    def from_table(cls, divisors: np.ndarray, theta: float, magnitude: float) -> RopeScaling:
         """As `llama3` if its usual rule gives these divisors, because not every format can hold a table."""
         table = cls("table", magnitude=magnitude, table=tuple(divisors.tolist()))
         factor, head_size = max(table.table), 2 * len(divisors)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from .errors import Error
+from .nesting import check_nesting
 from .tokenizer import Tokenizer
 
 # On one line, as `json.dumps` writes: given a choice of white space, a small model may write nothing else.
@@ -23,9 +24,10 @@ PROPERTIES_PER_LEVEL = 10
 def json_rule(schema: Mapping[str, Any]) -> str:
     """A schema, as a part of a grammar in llguidance's dialect of Lark."""
     try:
+        check_nesting(schema)
         settings = _STYLE | schema.get("x-guidance", {}) | _STRICT
         rule = "%json " + json.dumps({**schema, "x-guidance": settings}, allow_nan=False)
-    except (TypeError, ValueError, RecursionError) as error:
+    except (TypeError, ValueError) as error:
         raise Error(f"the JSON schema is not valid JSON ({error})") from None
     if _deepest_recursion(schema) > DEEPEST:
         raise Error("the JSON schema has too many references or properties; make it smaller")
@@ -78,7 +80,7 @@ class Schemas:
             tokens = tokens[1:] if spelled.endswith(text.encode()) else []
         return tokens or self._tokenizer.byte_tokens(text.encode())
 
-    def constraint(self, grammar: str) -> "Constraint":
+    def constraint(self, grammar: str) -> Constraint:
         from llguidance import LLMatcher
 
         return Constraint(LLMatcher(self._vocabulary, LLMatcher.grammar_from_lark(grammar), log_level=0))

@@ -21,7 +21,7 @@ from .quant import F32, Matrix
 from .resources import cache_layers
 from .tracing import prompt_in
 
-Values = dict[Tensor, np.ndarray]  # of one text, each (tokens, width)
+type Values = dict[Tensor, np.ndarray]  # of one text, each (tokens, width)
 
 
 class Outline:

@@ -14,6 +14,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from .errors import Error
+from .nesting import TooDeep, check_nesting
 from .tokenizer import Tokenizer
 
 LONGEST_PROMPT = 64 << 20  # characters; a template that writes more is broken
@@ -72,9 +73,10 @@ class ChatTemplate:
     def encode(self, messages: list[Any], variables: Mapping[str, Any], most: int) -> list[int] | None:
         """None if there are far more than `most` tokens. The template writes BOS, if there is one."""
         try:
-            text = self.render(self._hidden(messages), self._hidden(variables))
-        except RecursionError:
-            raise Error("the messages are nested too deeply") from None
+            check_nesting([messages, variables])
+        except TooDeep as error:
+            raise Error(f"the messages are {error}") from None
+        text = self.render(self._hidden(messages), self._hidden(variables))
         tokenizer, control = self._tokenizer, self._tokenizer.control_tokens
         if tokenizer.far_exceeds(self._marked.sub("?", text), most):
             return None

@@ -9,9 +9,11 @@ import subprocess
 import sys
 from collections import Counter
 from copy import deepcopy
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 ROOT = Path(__file__).parents[1]
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -56,6 +58,12 @@ AWKWARD = [
     "<s></s><unk><0x41><|im_end|>",
     "a\0b\x1b[0m",
 ]
+
+
+def needs(module):
+    """For the libraries that the `dev` extra leaves out on Python 3.15."""
+    cause = "has no build for Python 3.15" if sys.version_info >= (3, 15) else "is not installed"
+    return pytest.mark.skipif(not find_spec(module), reason=f"{module} {cause}")
 
 
 def llamapy_command(*arguments, **options):

@@ -9,7 +9,6 @@ import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -20,6 +19,7 @@ from support import (
     llamapy_command,
     mean_kl,
     mixed_steps,
+    needs,
     normal,
     random_matrix,
     random_tokens,
@@ -44,10 +44,7 @@ NAMES = ["f32", "f16", "bf16", "q8_0", "q4_0"]
 MOST_KL = {"f32": 1e-9, "f16": 1e-5, "bf16": 1e-3, "q8_0": 3e-3, "q4_0": 3e-3}
 SMALL = {"hidden_size": 24, "intermediate_size": 40, "num_attention_heads": 2, "num_key_value_heads": 1}
 
-pytestmark = [
-    pytest.mark.skipif(SIMULATED and not find_spec("numba_cuda"), reason="numba-cuda is not installed"),
-    pytest.mark.filterwarnings("ignore:.*Grid size"),
-]
+pytestmark = [needs("numba_cuda"), pytest.mark.filterwarnings("ignore:.*Grid size")]
 on_a_gpu = pytest.mark.skipif(SIMULATED, reason="too large for the simulator; `make test-gpu` runs it")
 
 
@@ -265,12 +262,6 @@ def test_without_a_driver_or_a_gpu_there_is_one_line(small):
     done = llamapy_command("run", small, "--device", "cuda", env=without_simulator(CUDA_VISIBLE_DEVICES=""))
     assert (done.returncode, done.stdout) == (1, b"")
     assert re.fullmatch(rb"llamapy: .*(no NVIDIA driver is installed|finds no GPU).*\n", done.stderr)
-
-
-def test_without_the_extra_there_is_one_line(small, monkeypatch):
-    monkeypatch.setitem(sys.modules, "numba_cuda", None)
-    with pytest.raises(llamapy.Error, match=r"pip install '\.\[cuda\]'"):
-        llamapy.load(small, device="cuda")
 
 
 @on_a_gpu

@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 import pytest
-from support import llamapy_command, prose
+from support import llamapy_command, needs, prose
 
 import llamapy
 from llamapy.cli import main
@@ -73,7 +73,7 @@ def test_bad_lines_get_records_and_the_rest_go_on(tmp_path, tiny, capsys, monkey
         b'{"messages": [{"role": "user", "content": "a"}]}': "no chat template",
         b'{"prompt": "%b"}' % (b"#" * 701): "701 tokens",
         b'{"prompt": "%b"}' % (b"#" * 20000): "at most 9,000 characters",
-        b"[" * 8000: "nested too deeply",
+        b'{"prompt": "a", "id": %b}' % (b"[" * 4000 + b"]" * 4000): "nested too deeply",
     }
     (tmp_path / "in").write_bytes(b"".join(line + b'\n{"prompt": "a"}\n' for line in bad))
     for _ in range(2):  # the second time, nothing is left to do
@@ -155,7 +155,6 @@ def test_another_job_s_output_needs_force(tmp_path, tiny, llama_2, capsys):
 @pytest.fixture(scope="module")
 def cluster():
     """The address of a Ray cluster with two CPUs, and the environment that keeps Ray on loopback."""
-    pytest.importorskip("ray")
     import psutil
 
     with tempfile.TemporaryDirectory() as home, socket.socket() as probe:  # a short path, for Unix sockets
@@ -194,6 +193,7 @@ def cluster():
                     process.kill()
 
 
+@needs("ray")
 def test_a_cluster_gives_the_same_file_even_if_a_worker_dies(tmp_path, tiny, cluster):
     address, environment, head = cluster
     source, output = write_rows(tmp_path / "in", 6000), tmp_path / "out"
@@ -219,6 +219,7 @@ def test_a_cluster_gives_the_same_file_even_if_a_worker_dies(tmp_path, tiny, clu
     assert output.read_bytes() == (tmp_path / "here").read_bytes()
 
 
+@needs("ray")
 def test_a_worker_s_mistake_is_one_line(tmp_path, cluster):
     address, environment, _ = cluster
     arguments = ["-f", write_rows(tmp_path / "in", 1), "-o", tmp_path / "out", "--ray", address]
@@ -231,8 +232,8 @@ def test_a_worker_s_mistake_is_one_line(tmp_path, cluster):
     )
 
 
+@needs("ray")
 def test_an_address_without_a_cluster_is_refused_at_once(tmp_path, tiny, capsys):
-    pytest.importorskip("ray")
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{deaf.getsockname()[1]}"

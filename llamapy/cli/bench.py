@@ -76,7 +76,7 @@ def main(options: Namespace) -> None:
     print_report(options, facts, lines)
 
 
-def gpu_meter() -> "CopyMeter":
+def gpu_meter() -> CopyMeter:
     from ..backends.cuda.bandwidth import CopyMeter
 
     return CopyMeter()

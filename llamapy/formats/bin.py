@@ -12,6 +12,7 @@ import numpy as np
 from ..errors import Error
 from ..files import Part, map_file
 from ..model import Config
+from ..nesting import parse_json
 from ..quant import F32, FORMATS, Matrix, padded, tile
 from ..rope import RopeScaling
 from ..tokenizer import KINDS
@@ -39,10 +40,10 @@ def read(path: Path, head: bytes, tokenizer_path: Path | None) -> Checkpoint:
         raise Error("the file is truncated inside its header; download it again")
     start = padded(PREFIX.size + length, ALIGNMENT)
     try:
-        header = json.loads(file[PREFIX.size :][:length].tobytes())
+        header = parse_json(file[PREFIX.size :][:length].tobytes())
         check_size(path, start + header["size"])
         return _checkpoint(path, header, file[start:], tokenizer_path)
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise Error(f"the header is damaged ({type(error).__name__}: {str(error)[:80]})") from None
 
 

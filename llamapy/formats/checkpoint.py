@@ -26,7 +26,7 @@ class StoredTensor:
     tiled: Matrix | None = None  # if the file has it in the kernels' order
 
     @classmethod
-    def in_file(cls, path: Path, offset: int, shape: tuple[int, ...], format: Format) -> "StoredTensor":
+    def in_file(cls, path: Path, offset: int, shape: tuple[int, ...], format: Format) -> StoredTensor:
         """Stored row by row from an offset on. Reading copies, so the file's pages stay out of our memory."""
 
         def read(start: int, stop: int) -> np.ndarray:
@@ -41,7 +41,7 @@ class StoredTensor:
         return tensor
 
     @classmethod
-    def in_memory(cls, rows: np.ndarray, shape: tuple[int, ...], format: Format) -> "StoredTensor":
+    def in_memory(cls, rows: np.ndarray, shape: tuple[int, ...], format: Format) -> StoredTensor:
         return cls(shape, format, lambda start, stop: rows[start:stop])
 
     @property

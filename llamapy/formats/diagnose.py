@@ -1,6 +1,5 @@
 """Saying what is wrong with a file, in one line."""
 
-import json
 import os
 import re
 from collections.abc import Collection, Iterator
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import Error
+from ..nesting import parse_json
 
 LONGEST_SETTINGS = 64 << 20  # characters in a JSON or template file; real ones reach about 2 million
 
@@ -110,8 +110,8 @@ def read_json(path: Path) -> dict[str, Any]:
     text = read_text(path)
     with about(path):
         try:
-            content = {} if text is None else json.loads(text)
-        except (ValueError, RecursionError) as error:
+            content = {} if text is None else parse_json(text)
+        except ValueError as error:
             read_head(path)
             raise Error(f"this is not valid JSON ({error})") from None
         if not isinstance(content, dict):

@@ -50,7 +50,7 @@ def download(hub_id: str, progress: Progress, weights: bool) -> Path:
         raise Error(
             f"{repository} is gated: accept its terms on huggingface.co, then run `hf auth login`"
         ) from None
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+    except errors.RepositoryNotFoundError, errors.HFValidationError:
         raise Error(
             f"{hub_id} is neither a path here nor a model that you can see on huggingface.co"
         ) from None

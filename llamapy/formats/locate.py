@@ -15,7 +15,7 @@ from .gguf import reader as gguf
 from .gguf import vocabulary as gguf_vocabulary
 from .tokenizer_files import is_tokenizer, read_tokenizer
 
-PathLike = str | os.PathLike[str]
+type PathLike = str | os.PathLike[str]
 _MODEL_FILE_ENDINGS = ".bin", ".gguf", ".safetensors", ".pt", ".pth", ".model", ".json"
 
 

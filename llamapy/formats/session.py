@@ -14,6 +14,7 @@ from xxhash import xxh3_128
 from ..errors import Error
 from ..files import map_file, write_atomically
 from ..model import Config, TransformerWeights
+from ..nesting import check_nesting, parse_json
 from ..quant import Matrix
 from .diagnose import about
 
@@ -68,9 +69,9 @@ def read(path: Path, model: str) -> tuple[Header, np.ndarray]:
             raise Error(f"the session is truncated or damaged; {_REMEDY}")
         text, data = np.split(body[PREFIX.size :], [length])
         try:
-            header = Header(**json.loads(text.tobytes()))
+            header = Header(**parse_json(text.tobytes()))
             _check(header)
-        except (ValueError, TypeError, RecursionError):
+        except ValueError, TypeError:
             raise Error(f"the session's header is damaged; {_REMEDY}") from None
         if header.model != model:
             raise Error(f"the session is of another model, or another quantisation of it; {_REMEDY}")
@@ -94,6 +95,7 @@ def write(path: Path, header: Header, slots: Iterable[np.ndarray]) -> None:
     if path.exists() and read(path, header.model)[0].messages and header.messages is None:
         raise Error(f"{path}: this session holds a conversation, which would be lost; {_REMEDY}")
     try:
+        check_nesting(vars(header))  # or it could not be read again
         text = json.dumps(vars(header)).encode()
     except (TypeError, ValueError) as error:
         raise Error(f"the messages cannot be saved as JSON ({error})") from None

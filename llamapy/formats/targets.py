@@ -11,7 +11,7 @@ from ..quant import F32, FORMATS, Format
 from . import bin, llama2c_writer
 from .checkpoint import Checkpoint
 
-Files = dict[Path, list[Part]]
+type Files = dict[Path, list[Part]]
 
 
 class Target(NamedTuple):

@@ -11,7 +11,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from ..api import load
-from ..errors import Error
+from ..errors import Error, missing_extra
 from ..progress import notice
 from .rows import Row
 from .worker import Record, Worker
@@ -115,7 +115,7 @@ def connect(address: str, loading: dict[str, Any], defaults: dict[str, Any]) -> 
     try:
         import ray
     except ImportError:
-        raise Error("--ray needs the [ray] extra; in llamapy's folder, run: pip install '.[ray]'") from None
+        raise missing_extra("--ray", "ray", "Ray") from None
     try:
         target = urlsplit(address if "//" in address else f"//{address}")
         if target.port:  # Ray itself would keep trying for many minutes

@@ -12,6 +12,7 @@ from filelock import FileLock, Timeout
 from ..errors import Error
 from ..files import write_atomically
 from ..formats.diagnose import about, read_json
+from ..nesting import parse_json
 from .rows import Row
 from .worker import Record
 
@@ -32,10 +33,10 @@ class Output:
                 self._file.truncate(self._file.tell() - len(text))
                 break
             try:
-                record = json.loads(text)
+                record = parse_json(text)
                 if record["line"] != next(rows).line:
                     raise ValueError
-            except (ValueError, TypeError, KeyError, StopIteration):
+            except ValueError, TypeError, KeyError, StopIteration:
                 raise Error(f"line {self.count + 1} has changed since the job wrote it; {_REMEDY}") from None
             self._note(record)
 

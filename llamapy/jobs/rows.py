@@ -11,6 +11,7 @@ from typing import Any, BinaryIO, NamedTuple, TextIO
 
 from ..errors import Error
 from ..formats.diagnose import about
+from ..nesting import TooDeep, parse_json
 from ..options import OPTION_NAMES
 
 LONGEST_LINE = 16 << 20  # characters
@@ -26,13 +27,15 @@ class Row(NamedTuple):
         if self.text is None:
             raise Error(f"a line may have at most {LONGEST_LINE:,} characters")
         try:
-            fields = json.loads(self.text.encode().decode())
+            fields = parse_json(self.text.encode().decode())
         except UnicodeError:
             raise Error("the line must be UTF-8; save the file in that encoding") from None
         except json.JSONDecodeError as error:
             raise Error(f"not valid JSON at column {error.pos + 1}: {error.msg}") from None
-        except (ValueError, RecursionError):
-            raise Error("the JSON is nested too deeply, or has a number that is too long") from None
+        except TooDeep as error:
+            raise Error(f"the JSON is {error}") from None
+        except ValueError:
+            raise Error("the JSON has a number that is too long") from None
         if not isinstance(fields, dict):
             raise Error("each line must be one JSON object")
         for name in fields.keys() & OPTION_NAMES:  # data frames write 5 as 5.0 if its column has gaps

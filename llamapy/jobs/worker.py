@@ -15,7 +15,7 @@ from .rows import Row, check_fields
 
 LOOKAHEAD = 256  # rows under way: enough to keep the batch full while a long one holds up the output
 
-Record = dict[str, Any]
+type Record = dict[str, Any]
 
 
 class Worker:
@@ -76,6 +76,6 @@ def _failed(record: Record, error: Error) -> Record:
 def _valid_json(value: Any) -> Any:
     try:
         json.dumps(value, allow_nan=False)
-    except (ValueError, RecursionError):
+    except ValueError:
         raise Error("the id must be plain JSON, without NaN or infinity") from None
     return value

@@ -14,7 +14,7 @@ from ..tokenizer import Tokenizer
 from .bodies import GenerationBody
 from .pump import Update
 
-Json = dict[str, Any]
+type Json = dict[str, Any]
 
 LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 

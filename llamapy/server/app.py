@@ -3,7 +3,6 @@
 import asyncio
 import time
 from concurrent.futures import Executor
-from typing import TypeVar
 
 from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
@@ -20,8 +19,6 @@ from .guard import Access, Guard
 from .metrics import Counting, Metrics
 from .pump import Pump
 from .refusals import Refusal, Refusing
-
-Body = TypeVar("Body", bound=Fields)
 
 
 def create_app(
@@ -84,7 +81,7 @@ def create_app(
     return app
 
 
-async def _read(request: Request, kind: type[Body]) -> Body:
+async def _read[Body: Fields](request: Request, kind: type[Body]) -> Body:
     """The framework's own limit would answer in plain text."""
     data, announced = bytearray(), int(request.headers.get("content-length", 0))
     try:

@@ -20,7 +20,7 @@ class Refusal(Error):
         self.param, self.status, self.code = param, status, code
 
     @classmethod
-    def of(cls, error: Exception) -> "Refusal":
+    def of(cls, error: Exception) -> Refusal:
         match error:
             case Refusal():
                 return error
@@ -38,7 +38,7 @@ class Refusal(Error):
         return cls(f"the server failed ({kind})", status=500)
 
     @classmethod
-    def client_left(cls) -> "Refusal":
+    def client_left(cls) -> Refusal:
         return cls("the client has left", status=499)  # the usual status for that in metrics
 
     def body(self) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable
 
 from ..errors import Error
+from ..nesting import parse_json
 from .base import any_of, spelled_bytes
 from .scored_bpe import ScoredBPE
 from .vocabulary import SPECIAL, TokenType, Vocabulary
@@ -16,7 +17,7 @@ class TypedBPE(ScoredBPE):
     kind = "vocabulary.json"
 
     def __init__(self, data: bytes) -> None:
-        stored = json.loads(data)
+        stored = parse_json(data)
         lists = stored["spellings"], stored["types"], stored["scores"]
         self._vocabulary = vocabulary = Vocabulary(*lists, adds_space=bool(stored["adds_space"]))
         pieces, scores = [spelling.replace("▁", " ") for spelling in vocabulary.spellings], vocabulary.scores
@@ -31,7 +32,7 @@ class TypedBPE(ScoredBPE):
         self._finders = {True: any_of(self._special), False: any_of(vocabulary.ids(TokenType.ADDED))}
 
     @classmethod
-    def of(cls, vocabulary: Vocabulary) -> "TypedBPE":
+    def of(cls, vocabulary: Vocabulary) -> TypedBPE:
         stored = {key: value for key, value in vars(vocabulary).items() if value is not None}
         return cls(json.dumps(stored, ensure_ascii=False).encode())
 

@@ -25,7 +25,7 @@ class SentencePieceTokenizer(Tokenizer):
         try:
             self._library = library = SentencePieceProcessor(model_proto=data)
             library.id_to_piece(list(range(library.vocab_size())))  # fails if a piece is not UTF-8
-        except (RuntimeError, ValueError):
+        except RuntimeError, ValueError:
             raise Error("not a sentencepiece model, or a truncated or damaged one") from None
         self.vocab_size = library.vocab_size()
         self.bos_id, self.eos_id = (None if i < 0 else i for i in (library.bos_id(), library.eos_id()))
@@ -108,7 +108,7 @@ class HuggingFaceTokenizer(Tokenizer):
         self.bos_id = probe.ids[0] if self.adds_bos else None
 
     @classmethod
-    def of(cls, vocabulary: Vocabulary) -> "HuggingFaceTokenizer":
+    def of(cls, vocabulary: Vocabulary) -> HuggingFaceTokenizer:
         return cls(tokenizer_json.serialize(vocabulary))
 
     def token_id(self, spelling: str) -> int | None:

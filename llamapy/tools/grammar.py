@@ -8,7 +8,7 @@ from ..errors import Error
 from ..schema import json_rule
 from .style import CallStyle
 
-Schema = Mapping[str, Any]
+type Schema = Mapping[str, Any]
 
 
 def reply_grammar(

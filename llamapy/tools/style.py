@@ -29,7 +29,7 @@ class CallStyle:
 
     @classmethod
     @lru_cache(maxsize=1)  # a server asks for each request
-    def of(cls, template: ChatTemplate, tokenizer: Tokenizer) -> "CallStyle | None":
+    def of(cls, template: ChatTemplate, tokenizer: Tokenizer) -> CallStyle | None:
         """None if the template leaves tools out, or writes a call as anything but one JSON object."""
         before, _, after = _render(template, {"content": _SAID}).partition(_SAID)
         one, two = (_render(template, {"content": "", "tool_calls": _calls(count)}) for count in (1, 2))

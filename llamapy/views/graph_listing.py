@@ -8,7 +8,7 @@ from ..graph import Graph, Node
 from ..planner import plan_buffers
 from .nodes import described
 
-Facts = dict[str, Any]
+type Facts = dict[str, Any]
 
 MERMAID_LAYERS = 8  # it refuses a diagram of more than 500 edges
 _COLOURS = "#dbeafe", "#fde68a", "#bbf7d0", "#fecaca", "#e9d5ff", "#a5f3fc", "#fed7aa", "#fbcfe8", "#d9f99d"
@@ -66,7 +66,8 @@ def as_text(facts: Facts, layers: int | None) -> str:
     rows = [row for row in table if isinstance(row, tuple)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = [
-        row if isinstance(row, str) else "  ".join(map(str.ljust, row, widths)).rstrip() for row in table
+        row if isinstance(row, str) else "  ".join(map(str.ljust, row, widths, strict=True)).rstrip()
+        for row in table
     ]
     summary = (
         f"{len(facts['nodes'])} nodes. A token takes {facts['arena_floats']:,} floats of the arena,"

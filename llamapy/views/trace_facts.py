@@ -20,7 +20,7 @@ from .nodes import described
 MOST_TOKENS = 1024  # the attention maps grow with the square of this
 CANDIDATES = 10  # shown for each position
 
-Choice = tuple[int, float]  # a token and its probability
+type Choice = tuple[int, float]  # a token and its probability
 
 
 def trace_facts(model: Model, tokens: list[int], progress: Progress) -> dict[str, Any]:

@@ -30,7 +30,7 @@ class Cpu:
 
     def load(
         self, splits: list[list[Node]], batch: Batch, kv_cache: KVCache, result: Tensor | None = None
-    ) -> "CpuBackend":
+    ) -> CpuBackend:
         return CpuBackend(splits, result, batch, kv_cache, self.threads)
 
 
@@ -56,13 +56,13 @@ class CpuBackend:
     @classmethod
     def for_graph(
         cls, graph: Graph, result: Tensor, batch: Batch, kv_cache: KVCache, threads: int = 1
-    ) -> "CpuBackend":
+    ) -> CpuBackend:
         """The whole graph as one split, to `run` without a scheduler."""
         cpu = Cpu(threads)
         return cpu.load([cpu.optimized(graph.nodes, count_readers(graph.nodes))], batch, kv_cache, result)
 
     @classmethod
-    def for_inputs(cls, graph: Graph, result: Tensor, threads: int = 1) -> "CpuBackend":
+    def for_inputs(cls, graph: Graph, result: Tensor, threads: int = 1) -> CpuBackend:
         """For a graph that starts from an `input`, and uses neither tokens nor a cache."""
         return cls.for_graph(graph, result, *blank_batch(len(graph.nodes[0].inputs[0])), threads)
 

@@ -59,7 +59,7 @@ class HostPages(PageMemory):
         window = layer.window or 2**31
         return Heads(layer.kv_heads, group, size, padded(size), size**-0.5, window, offset, stride)
 
-    def addresses(self, pages: list[int]) -> "array[int]":
+    def addresses(self, pages: list[int]) -> array[int]:
         return array("q", map(self._addresses.__getitem__, pages) if self.layers else ())
 
     def grow(self) -> None:

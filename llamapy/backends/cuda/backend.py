@@ -50,7 +50,7 @@ class Gpu:
     def optimized(self, nodes: list[Node], readers: Counter[Tensor]) -> list[Node]:
         return fuse_additions(fuse_ropes(inputs_first(nodes), readers), readers)
 
-    def load(self, splits: list[list[Node]], batch: Batch, kv_cache: KVCache) -> "CudaBackend":
+    def load(self, splits: list[list[Node]], batch: Batch, kv_cache: KVCache) -> CudaBackend:
         try:
             return CudaBackend(splits, batch, kv_cache)
         except CudaAPIError as error:  # such as when another program has taken the memory meanwhile

@@ -15,7 +15,7 @@ from .memory import MOST_DECODED, Memory, shaped
 from .pages import DevicePages
 from .step import StepMemory, rounded_up
 
-Launch = Callable[[], None]
+type Launch = Callable[[], None]
 
 OPERATIONS = {
     "input",

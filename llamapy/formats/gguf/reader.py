@@ -1,6 +1,5 @@
 """Reading a model from a GGUF file, or from the shards of one."""
 
-import json
 import math
 import re
 from contextlib import suppress
@@ -11,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ...errors import Error
+from ...nesting import parse_json
 from ...quant import BF16, F16, F32, Q4_0, Q4_1, Q4_K, Q5_0, Q5_1, Q5_K, Q6_K, Q8_0, Format
 from ..checkpoint import Checkpoint, StoredTensor, tied_if_equal
 from ..diagnose import about, check_not_cut, check_present, read_head
@@ -114,8 +114,8 @@ def _rare_format(number: int) -> Format:
 
 def _metadata(keys: dict[str, Any]) -> dict[str, Any]:
     metadata: dict[str, Any] = {"origin": "gguf"}
-    with suppress(KeyError, TypeError, ValueError, RecursionError):  # the key is ours, and optional
-        metadata |= json.loads(keys[METADATA])
+    with suppress(KeyError, TypeError, ValueError):  # the key is ours, and optional
+        metadata |= parse_json(keys[METADATA])
     named = [
         {"name": key.removeprefix(TEMPLATE).lstrip(".") or "default", "template": template}
         for key, template in keys.items()

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Iterator
 from itertools import count
-from typing import Any, TypeVar, get_type_hints
+from typing import Any, get_type_hints
 
 from llvmlite import ir
 from numba import njit, types
@@ -17,11 +17,10 @@ from ..abi import Floats, Rows
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 ENTRY = ir.FunctionType(I64, [I64.as_pointer(), I64, I64, I64, I64])
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 Definition = tuple[types.Type, Callable[..., Any]]  # the result's type, and emit(context, builder, *values)
 
 
-def inline(function: Function) -> Function:
+def inline[Function: Callable[..., Any]](function: Function) -> Function:
     """Compile a function into its callers, once for each set of types and constants that they pass."""
     options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
     return njit(forceinline=True, error_model="numpy", **options)(function)

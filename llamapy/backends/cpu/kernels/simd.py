@@ -332,7 +332,7 @@ def _pairs(b: ir.IRBuilder, codes: ir.Value, x: ir.Value) -> ir.Value:
         return call_llvm(
             b, "llvm.x86.avx2.pmadd.ub.sw", _SHORTS, b.bitcast(codes, _BYTES), b.bitcast(x, _BYTES)
         )
-    return b.add(*map(b.mul, *(_signed_halves(b, b.bitcast(v, _SHORTS)) for v in (codes, x))))
+    return b.add(*map(b.mul, *(_signed_halves(b, b.bitcast(v, _SHORTS)) for v in (codes, x)), strict=True))
 
 
 def _add_pairs(b: ir.IRBuilder, pairs: ir.Value, total: ir.Value) -> ir.Value:
