@@ -7,7 +7,10 @@ import numpy as np
 
 from .errors import Error
 
-NOT_FINITE = "the model computed NaN or infinity: its weights are damaged; get the file again"
+NOT_FINITE = (
+    "the model computed NaN or infinity: its weights are damaged, or its keys or values exceed 16 bits;"
+    " get the file again, or export it with --dtype f32"
+)
 
 
 @dataclass(frozen=True)

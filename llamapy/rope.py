@@ -23,8 +23,8 @@ def turned(keys: np.ndarray, deltas: np.ndarray, frequencies: np.ndarray) -> np.
     """
     pairs = np.ascontiguousarray(keys, np.float32).view(np.complex64)
     turns = np.exp(1j * deltas[:, None, None, None] * frequencies).astype(np.complex64)
-    largest = np.finfo(keys.dtype).max
-    return (pairs * turns).view(np.float32).clip(-largest, largest)
+    new = (pairs * turns).view(np.float32)
+    return np.where(abs(new) <= np.finfo(keys.dtype).max, new, np.nan)  # as attention marks an overflow
 
 
 def yarn_magnitude(factor: float, strength: float = 1.0) -> float:

@@ -8,6 +8,7 @@ import os
 import re
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -55,6 +56,17 @@ def early_prefill(monkeypatch):
         monkeypatch.setattr("llamapy.backends.cuda.lowering.MOST_DECODED", 2)
 
 
+@pytest.fixture(autouse=True)
+def new_arrays_hold_nan(monkeypatch):
+    """Which shows if memory that was never written is ever counted."""
+    from numba import cuda
+
+    def device_array(shape, dtype, stream):
+        return cuda.to_device(np.full(shape, np.nan if np.dtype(dtype).kind == "f" else 255, dtype), stream)
+
+    monkeypatch.setattr(cuda, "device_array", device_array)
+
+
 @pytest.fixture(scope="module")
 def small(tmp_path_factory):
     return build_hf_model(tmp_path_factory.mktemp("small"), **SMALL)
@@ -82,13 +94,9 @@ def compute(define, *inputs, layer=None, tokens=None, on_cpu=False):
 
 
 def on_both(folder, layers=None, pages=4, **options):
-    """The GPU's pages start as NaN, which shows if an unused slot is ever counted."""
     plain = llamapy.load(folder, **options)
     memory = pages * page_bytes(plain.engine.cache.layers)
-    model = llamapy.load(folder, device="cuda", gpu_layers=layers, cache_memory=memory, **options)
-    share = model.engine.backend.pages._shares[-1]
-    share.pool.copy_to_device(np.full(tuple(share.pool.shape), np.nan, share.dtype), share._stream)
-    return plain, model
+    return plain, llamapy.load(folder, device="cuda", gpu_layers=layers, cache_memory=memory, **options)
 
 
 def without_simulator(**variables):
@@ -188,6 +196,25 @@ def test_a_nan_is_not_rounded_away_and_stays_in_its_row(tokens):
     x[1, 9] = np.nan
     result = compute(lambda g, _, x: g.matmul(x, weight), x)
     assert np.isnan(result).tolist() == [[row == 1] * 5 for row in range(tokens)]
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize(("which", "bad"), [(1, -1e5), (2, 1e5), (2, np.nan)])
+def test_what_the_cache_cannot_hold_shows_from_its_token_on(which, bad):
+    layer, qkv = CacheLayer(0, 1, 12, "f16"), [normal(3, 12, seed=seed) for seed in range(3)]
+    qkv[which][1, 5] = bad
+    result = compute(lambda g, batch, *qkv: g.attention(*qkv, layer, batch), *qkv, layer=layer)
+    assert np.isnan(result).tolist() == [[row >= 1] * 12 for row in range(3)]
+
+
+@pytest.mark.skipif(not SIMULATED, reason="it is about the simulator")
+def test_a_block_s_threads_share_an_array_whenever_they_are_switched(monkeypatch):
+    from llamapy.backends.cuda import simulated
+
+    new_array = simulated._new_array
+    monkeypatch.setattr(simulated, "_new_array", lambda *shape: time.sleep(0.02) or new_array(*shape))
+    arguments = lambda g, _, a: g.rmsnorm(a, normal(72), 1e-5), normal(2, 72)
+    np.testing.assert_allclose(compute(*arguments), compute(*arguments, on_cpu=True), 1e-4, 1e-4)
 
 
 @pytest.mark.parametrize("layers", [1, 2])

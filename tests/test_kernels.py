@@ -76,13 +76,24 @@ def test_cached_values_round_to_the_nearest_half(instruction_set):
     """A lone token attends only to itself, so the result is its cached value."""
     halves = np.arange(1, 0x7BFF, 7, dtype=np.uint16)
     ties = (halves.view(np.float16).astype(np.float32) + (halves + 1).view(np.float16)) / 2
-    v = np.concatenate([ties, -ties, ties * np.float32(1.0001), [0, 1e-9, 1e9, -1e9]], dtype=np.float32)
+    v = np.concatenate([ties, -ties, ties * np.float32(1.0001), [0, 1e-9, 65504, -65504]], dtype=np.float32)
     v = np.pad(v, (0, -len(v) % 64))[None]
     cache = CacheLayer(0, v.size // 64, 64, "f16")
     result = compute(
         lambda g, batch, zero, v: g.attention(zero, zero, v, cache, batch), 0 * v, v, cache=cache
     )
-    np.testing.assert_array_equal(result, v.clip(-65504, 65504).astype(np.float16))
+    np.testing.assert_array_equal(result, v.astype(np.float16))
+
+
+@pytest.mark.parametrize(("dtype", "coarse"), [("f32", False), ("f16", False), ("f16", True)])
+def test_what_the_cache_cannot_hold_shows_from_its_token_on(instruction_set, dtype, coarse):
+    layer, all_ones = CacheLayer(0, 1, 12, dtype, None, coarse), np.uint32(2**32 - 1).view(np.float32)
+    for bad in np.nan, all_ones, np.inf, -np.inf, *[1e5, -1e5] * (dtype == "f16"):
+        for which in 1, 2:
+            qkv = [normal(9, 12, seed=seed) for seed in range(3)]
+            qkv[which][5, 7] = bad
+            result = compute(lambda g, batch, *qkv: g.attention(*qkv, layer, batch), *qkv, cache=layer)
+            assert np.isnan(result).tolist() == [[row >= 5] * 12 for row in range(9)]
 
 
 @pytest.mark.parametrize(("dtype", "coarse"), [("f32", False), ("f16", False), ("f16", True)])
@@ -120,12 +131,12 @@ def test_attention(instruction_set, dtype, coarse, heads, kv_heads, size, window
 def test_cached_numbers_leave_and_enter_the_pages_unchanged(instruction_set, size):
     """As sessions move them: in f16, whatever the pages hold."""
     layer, tokens = CacheLayer(0, 2, size, "f16", coarse=True), 45
-    k, v = (normal(tokens, 2 * size, seed=i) * np.logspace(-9, 6, tokens, dtype="f")[:, None] for i in (1, 2))
+    k, v = (normal(tokens, 2 * size, seed=i) * np.logspace(-9, 4, tokens, dtype="f")[:, None] for i in (1, 2))
     backend = build(lambda g, batch, k, v: g.attention(k, k, v, layer, batch), k, v, cache=layer)
     backend.run()
     memory = Pages(backend.pages._cache, [backend.pages])
     slots = memory.read([0, 1], 0, tokens)
-    given = np.stack([k, v], axis=1).reshape(slots.shape).clip(-65504, 65504)
+    given = np.stack([k, v], axis=1).reshape(slots.shape)
     np.testing.assert_allclose(slots, given, rtol=2**-8, atol=2**-17)
 
     pages = [page.copy() for page in backend.pages._pages]

@@ -4,7 +4,6 @@ A kernel's arguments travel as 64-bit words: an address, an integer or a float e
 below flattened. The annotations tell the compiler how to read them back.
 """
 
-import math
 import struct
 from collections.abc import Iterable
 from typing import Annotated, Any, NamedTuple
@@ -27,7 +26,7 @@ SEGMENT = 256  # slots under one partial softmax
 MOST_QUERIES = 8  # in a register tile of attention, on any CPU
 FEEDBACK_TRIALS = 128  # scales that calibration tries on each block
 LARGEST_HALF = 65504.0
-LARGEST_CACHED = {"f32": math.inf, "f16": LARGEST_HALF, "bf16": 65280.0}  # a bf16 must fit a session's f16
+LARGEST_CACHED = {"f32": 3.4e38, "f16": LARGEST_HALF, "bf16": 65280.0}  # a bf16 must fit a session's f16
 DIGITS = 256  # of the sampler's sort
 NO_TOKEN = -1  # what it gives where the largest logit is NaN or infinite
 COUNTER_STRIDE = 16  # words between counters, so that no two share a cache line

@@ -9,10 +9,28 @@ from typing import Any
 
 import numpy as np
 from numba import cuda
+from numba.cuda.simulator import kernelapi
 
 sys.setswitchinterval(2e-4)  # the simulator spins while its threads wait for the GIL
 
 _mail: dict[tuple[int, int], SimpleQueue[Any]] = {}  # by (sender, receiver)
+
+
+def _new_array(shape: Any, dtype: type) -> np.ndarray:
+    """A GPU's fresh memory holds anything. NaN shows if a kernel uses what it has not written."""
+    return np.full(shape, np.nan, dtype)
+
+
+def _shared_array(simulator: Any, shape: Any, dtype: type) -> np.ndarray:
+    """The simulator's own has a race, in which two threads of a block each make the array for themselves."""
+    caller, block = sys._getframe(1), tuple(threading.current_thread().blockIdx)  # type: ignore[attr-defined]
+    return simulator._allocations.setdefault(
+        (block, caller.f_code, caller.f_lineno), _new_array(shape, dtype)
+    )
+
+
+kernelapi.FakeCUDAShared.array = _shared_array
+kernelapi.FakeCUDALocal.array = staticmethod(_new_array)
 
 
 def inline(function: Callable[..., Any]) -> Any:

@@ -30,7 +30,6 @@ from .simd import (
     load,
     max_lanes,
     maximum,
-    minimum,
     narrow,
     rough_exp,
     store,
@@ -65,7 +64,7 @@ def attention_kernels(precision: str) -> list[Callable[..., Any]]:
     as_cached, per_line = (as_halves, 32) if precision == "f16" else (as_floats, 16)
     paired = precision == "bf16"  # then an element is two numbers, and a product takes half as many steps
     multiply_add, weight_of = (dot_bf16, rough_exp) if paired else (fma, exp)
-    limit = LARGEST_CACHED[precision]
+    limit = float32(LARGEST_CACHED[precision])
 
     @inline
     def keys_of(segment: Segment, slot: int) -> Any:
@@ -73,7 +72,11 @@ def attention_kernels(precision: str) -> list[Callable[..., Any]]:
         return as_cached(segment.pages[min(slot, segment.length - 1) // PAGE]) + segment.offset
 
     def remember(job: Job, k: Rows, v: Rows, heads: Heads, step: Step) -> None:
-        """Write one span's keys and values, for the KV head `job.part`, into their pages."""
+        """Write one span's keys and values, for the KV head `job.part`, into their pages.
+
+        A token with a number that the page cannot hold gets a key of NaN, which reaches the logits of
+        just those tokens that see it. Its value is zero: other tokens multiply that by 0, and NaN would stay.
+        """
         span, size = read(Span, step.spans, job.first), heads.padded_size
         key, value = job.scratch, job.scratch + size
         for token in range(span.first, span.last):
@@ -81,14 +84,17 @@ def attention_kernels(precision: str) -> list[Callable[..., Any]]:
             keys, place = keys_of(segment_at(step, job.first, heads, job.part, 0), slot), slot % PAGE
             values = keys + (heads.size >> paired) * PAGE + (place >> paired) * size
             new_key, new_value = row(k, token) + job.part * heads.size, row(v, token) + job.part * heads.size
+            fits = True
             for i in range(heads.size):
                 key[i], value[i] = new_key[i], new_value[i]
-            for i in range(0, 2 * size, BLOCK):
-                both = minimum(maximum(load(key + i, BLOCK), -limit), limit)
-                if paired:  # sessions hold f16, which has no room for a smaller number's bits
-                    both = where_less(maximum(both, 0.0 - both), 2.0**-17, 0.0, both)
-                store(key + i, both)
+                fits &= (abs(key[i]) <= limit) & (abs(value[i]) <= limit)
+            if not fits:
+                for i in range(heads.size):
+                    key[i], value[i] = math.nan, 0
             if paired:
+                for i in range(0, 2 * size, BLOCK):  # sessions hold f16, which lacks a smaller number's bits
+                    both = load(key + i, BLOCK)
+                    store(key + i, where_less(maximum(both, 0.0 - both), 2.0**-17, 0.0, both))
                 narrow(key, key, 2 * size)
                 for i in range(heads.size):
                     as_halves(values)[2 * i + place % 2] = as_halves(key)[size + i]

@@ -17,7 +17,7 @@ from .warps import WARP, ZERO, Array, Rounded, column_and_row, natural, put, war
 
 LARGEST_HEAD = 256
 _PARTS = LARGEST_HEAD // WARP, PAGE
-_NOTHING = float32(-math.inf)
+_NOTHING, _NAN = float32(-math.inf), float32(math.nan)
 
 
 class Heads(NamedTuple):
@@ -39,9 +39,11 @@ def remember(k: Array, v: Array, heads: Heads, step: Step) -> None:
     head, place, slot = column // heads.size, column % heads.size, step.slots[token]
     if head < heads.pool.shape[2] and slot >= 0:
         page = heads.pool[_page_number(step, token, slot // PAGE), heads.layer, head]
-        page[place * PAGE + slot % PAGE] = _clipped(_in_head(k, heads, token, head, place), heads.largest)
+        key, value = _in_head(k, heads, token, head, place), v[token, column]
+        fits = abs(key) <= heads.largest and abs(value) <= heads.largest  # if not, NaN shows in the logits
+        page[place * PAGE + slot % PAGE] = key if fits else _NAN
         row_length = len(page) // PAGE - heads.size
-        page[heads.size * PAGE + slot % PAGE * row_length + place] = _clipped(v[token, column], heads.largest)
+        page[heads.size * PAGE + slot % PAGE * row_length + place] = value if fits else ZERO
 
 
 @kernel(LARGEST_HEAD)
@@ -129,8 +131,3 @@ def _page_number(step: Step, token: int, index: int) -> int:
 def _in_head(x: Array, heads: Heads, token: int, head: int, place: int) -> float32:
     start = head * heads.size
     return turned(x, heads.rotations, token, start, place) if heads.turns else x[token, start + place]
-
-
-@inline
-def _clipped(value: float32, largest: float32) -> float32:
-    return largest if value > largest else -largest if value < -largest else value
