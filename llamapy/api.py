@@ -19,6 +19,7 @@ from .formats.checkpoint import Checkpoint
 from .formats.locate import PathLike, open_checkpoint, open_draft
 from .graph import Graph
 from .guessers import Drafting, DraftModel, Guesser, Lookup
+from .inputs import Inputs
 from .labels import labelled
 from .options import OPTION_NAMES, Options, whole_number
 from .perplexity import Perplexity, cut_into_windows, measure
@@ -67,10 +68,13 @@ def load(
         speculate = draft is not None or not gpu
     if draft is not None and not speculate:
         raise Error("a draft model is only used to speculate, which is turned off")
-    sources = [open_checkpoint(source, tokenizer, progress)]
-    if draft is not None:
-        sources.append(open_draft(draft, tokenizer, sources[0], progress))
-    return Model(sources, threads, context, quantize, speculate, cache_memory, progress, gpu)
+    with Inputs() as inputs:
+        sources = [open_checkpoint(source, tokenizer, progress)]
+        if draft is not None:
+            sources.append(open_draft(draft, tokenizer, sources[0], progress))
+    model = Model(sources, threads, context, quantize, speculate, cache_memory, progress, gpu)
+    inputs.check_unchanged()
+    return model
 
 
 class Model:
@@ -115,7 +119,7 @@ class Model:
             new_guesser = Lookup
 
         self._engine: Engine | None = Engine(
-            self.config, self.weights, caches[0], self.threads, new_guesser, offloads[0]
+            self.config, self.weights, caches[0], self.threads, new_guesser, offloads[0], source.mapped
         )
         self._cache = Cache(self._engine, self.context)
         self._schemas: dict[frozenset[int], Schemas] = {}  # by the tokens that end a reply
@@ -261,7 +265,8 @@ class Model:
 
     def trace(self, prompt: Prompt) -> Trace:
         """Run the graph on a prompt one node at a time. Yields each node with its output."""
-        return Trace(self.graph, self.prompt_tokens(prompt), self.engine.cache.layers, self.threads)
+        tokens, engine = self.prompt_tokens(prompt), self.engine
+        return Trace(self.graph, tokens, engine.cache.layers, self.threads, engine.check_weights)
 
     def perplexity(
         self,

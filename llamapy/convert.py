@@ -11,7 +11,7 @@ import numpy as np
 from .backends.cpu.machine import usable_cores
 from .backends.cpu.native import load_libraries
 from .errors import Error
-from .files import Part
+from .files import Part, checksum_fits
 from .formats.bin import kernel_order
 from .formats.checkpoint import Checkpoint, StoredTensor
 from .formats.diagnose import about
@@ -73,6 +73,8 @@ def converted(source: Checkpoint, formats: dict[str, Format]) -> Checkpoint:
         tensors[name] = StoredTensor(
             tensor.shape, format, partial(read, name), tensor.tiled if kept else None
         )
+    if source.mapped and source.has_checksum and not checksum_fits(source.mapped.data):
+        raise Error(f"{source.files[0]}: the file is damaged, as its checksum shows; get or export it again")
     return replace(source, tensors=tensors)
 
 

@@ -13,6 +13,7 @@ from .formats.session import fingerprint
 from .graph import Graph
 from .guessers import Guesser
 from .kv_cache import Batch, Chunk, KVCache
+from .mapping import MappedFile
 from .model import Config, RunState, TransformerWeights, forward
 from .offload import Offload, placed
 from .request import Request
@@ -33,7 +34,9 @@ class Engine:
         threads: int,
         new_guesser: Callable[[], Guesser] | None = None,
         offload: Offload | None = None,
+        weight_file: MappedFile | None = None,
     ) -> None:
+        self._weight_file = weight_file
         self.config, self._weights, self.cache, self._batch = config, weights, cache, Batch(BATCH_CAPACITY)
         weights, self.placement = placed(weights, cache, threads, offload)
         self.graph = Graph()
@@ -75,7 +78,14 @@ class Engine:
     def forward(self, chunks: list[Chunk]) -> np.ndarray:
         """(wanted slots, vocab_size), valid until the next call. The chunks' slots must be reserved."""
         self._batch.chunks = chunks
-        return self.backend.run()
+        logits = self.backend.run()
+        self.check_weights()
+        return logits
+
+    def check_weights(self) -> None:
+        """Raises `FileChanged` if they are no longer those that were loaded."""
+        if self._weight_file:
+            self._weight_file.check()
 
     def _sample(self, batch: dict[Request, Chunk], logits: np.ndarray) -> None:
         """Each request reads its rows and takes a token. If that was guessed, it goes on to the next row."""
@@ -101,7 +111,9 @@ class Engine:
 
     @cached_property
     def fingerprint(self) -> str:
-        return fingerprint(self.config, self._weights)
+        hashed = fingerprint(self.config, self._weights)
+        self.check_weights()
+        return hashed
 
     def close(self) -> None:
         with self.lock:

@@ -13,6 +13,10 @@ class CacheFull(Error):
     """The KV cache has too few free pages."""
 
 
+class FileChanged(Error):
+    """Another program has written over a file that is mapped into memory."""
+
+
 class PromptTooLong(Error):
     """The context does not hold it."""
 

@@ -6,14 +6,17 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import NamedTuple
 
+from xxhash import xxh3_128
+
 from .calibration import Calibration, Calibrator
 from .convert import choose_formats, converted, made_in_order
 from .errors import Error
-from .files import Part, write_atomically
+from .files import CHECKSUM, Part, nearest_folder, write_atomically
 from .formats.checkpoint import Checkpoint
 from .formats.diagnose import about
 from .formats.locate import PathLike, open_checkpoint
 from .formats.targets import TARGETS, Files
+from .inputs import Inputs, check_not_input, is_input
 from .options import whole_number
 from .progress import Progress, no_progress
 
@@ -49,19 +52,21 @@ def export(
         raise Error(f"the {format} format cannot have the dtype {dtype!r}; choose from {', '.join(dtypes)}")
     _check_calibration(dtype, calibrate, calibration_text, seed)
 
-    original = open_checkpoint(source, tokenizer, progress)
-    model = converted(original, choose_formats(original, dtype, format))
-    calibrator = Calibrator(original, model) if calibrate else None
-    with about(path):
-        files = TARGETS[format].files(calibrator.model if calibrator else model, path)
-    calibration = None
-    if calibrator:  # it takes minutes, so whatever would be refused afterwards is refused first
+    with Inputs() as inputs:
+        original = open_checkpoint(source, tokenizer, progress)
+        model = converted(original, choose_formats(original, dtype, format))
+        calibrator = Calibrator(original, model) if calibrate else None
         with about(path):
-            if _is_taken(path, original) and not force:
-                raise Error("a file has this name; give --force to replace it")
-            _check_writable(path)
-        calibration = calibrator.run(calibration_text, int(seed), progress)
-    exported = _write(original, files, path, force, progress)
+            files = TARGETS[format].files(calibrator.model if calibrator else model, path)
+        calibration = None
+        if calibrator:  # it takes minutes, so whatever would be refused afterwards is refused first
+            with about(path):
+                check_not_input(path)
+                if _is_taken(path, original) and not force:
+                    raise Error("a file has this name; give --force to replace it")
+                TemporaryFile(dir=nearest_folder(path)).close()
+            calibration = calibrator.run(calibration_text, int(seed), progress)
+        exported = _write(original, inputs, files, path, force, progress)
     exported.calibration = calibration
     return exported
 
@@ -77,10 +82,6 @@ def _check_calibration(dtype: str | None, calibrate: bool, text: str | None, see
         raise Error("the text to calibrate on is empty; give none, and the model writes its own")
 
 
-def _check_writable(path: Path) -> None:
-    TemporaryFile(dir=next(folder for folder in path.parents if folder.exists())).close()
-
-
 def _is_taken(path: Path, source: Checkpoint) -> bool:
     """By a file that `force` may replace."""
     if not path.exists():
@@ -92,17 +93,22 @@ def _is_taken(path: Path, source: Checkpoint) -> bool:
     return True
 
 
-def _write(source: Checkpoint, files: Files, output: Path, force: bool, progress: Progress) -> Exported:
+def _write(
+    source: Checkpoint, inputs: Inputs, files: Files, output: Path, force: bool, progress: Progress
+) -> Exported:
     sizes = {path: sum(part.size for part in parts) for path, parts in files.items()}
     done, total = 0, sum(sizes.values())
 
     def chunks(parts: list[Part]) -> Generator[memoryview]:
         nonlocal done
+        checksum = xxh3_128()
         with closing(made_in_order(parts)) as made:
-            for chunk in made:
-                yield chunk.data
+            for part, chunk in zip(parts, made, strict=True):
+                yield memoryview(checksum.digest()) if part is CHECKSUM else chunk.data
+                checksum.update(chunk.data)
                 done += len(chunk)
                 progress("converting", done, total)
+        inputs.check_unchanged()
 
     def is_written(path: Path) -> bool:
         with path.open("rb") as file, closing(chunks(files[path])) as expected:
@@ -110,8 +116,9 @@ def _write(source: Checkpoint, files: Files, output: Path, force: bool, progress
 
     for path in sorted(files, key=sizes.__getitem__):  # what is quick to refuse comes first
         with about(path):
-            if _is_taken(path, source) and not force:
+            if _is_taken(path, source) and (is_input(path) or not force):
                 if not is_written(path):
+                    check_not_input(path)
                     raise Error("a different file has this name; give --force to replace it")
                 del files[path]
     with about(output), ExitStack() as stack:

@@ -12,7 +12,7 @@ import numpy as np
 
 from .chat import checked_messages
 from .engine import BATCH_CAPACITY, Engine
-from .errors import CacheFull, Error
+from .errors import CacheFull, Error, FileChanged
 from .formats import session
 from .formats.diagnose import about
 from .formats.locate import PathLike
@@ -167,7 +167,7 @@ class Cache:
     def load(self, sequence: int, path: PathLike) -> list[Any] | None:
         """Replace a sequence with a saved one. Returns the messages that were saved with it."""
         path, pages, memory = Path(path).expanduser(), self._pages, self._engine.backend.pages
-        header, data = session.read(path, self._engine.fingerprint)
+        header, data, file = session.read(path, self._engine.fingerprint)
         stop, dropped = len(header.tokens), header.first // PAGE
         with about(path):
             tokens, shape = checked_ids(header.tokens, self._engine.config.vocab_size), memory.slot_shape
@@ -188,6 +188,12 @@ class Cache:
                 pages.adopt(new, header.first, [NO_PAGE] * dropped)
             self._check_room([Chunk(new, header.first, stop)])
             self._write(new, data.view(memory.dtype).reshape(-1, *shape))
+            try:
+                file.check()
+            except FileChanged:
+                with pages:
+                    pages.release(new, reusable=False)
+                raise
         return messages
 
     @contextmanager

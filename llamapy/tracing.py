@@ -1,7 +1,7 @@
 """Stepping through the graph with a prompt, to see the data that a real step keeps to itself."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property
 
@@ -20,8 +20,15 @@ class Trace(Iterator[tuple[Node, np.ndarray]]):
     It has memory of its own, so the model's cache and its running requests are not touched.
     """
 
-    def __init__(self, graph: Graph, tokens: list[int], layers: list[CacheLayer], threads: int) -> None:
-        self.tokens = tokens
+    def __init__(
+        self,
+        graph: Graph,
+        tokens: list[int],
+        layers: list[CacheLayer],
+        threads: int,
+        check_weights: Callable[[], None],
+    ) -> None:
+        self.tokens, self._check_weights = tokens, check_weights
         self._graph, self._layers, self._threads = graph, layers, threads
         self._stepper, self._done = Stepper(graph, *prompt_in(self.tokens, layers), threads), 0
         self._queries_and_keys: list[np.ndarray] = []  # of the latest attention
@@ -33,6 +40,7 @@ class Trace(Iterator[tuple[Node, np.ndarray]]):
         if node.operation == "attention":
             self._queries_and_keys = [self._stepper.read(x) for x in node.tensors[:2]]
         self._stepper.run(self._done)
+        self._check_weights()
         self._done += 1
         return node, self._stepper.read(node.output)
 
@@ -59,7 +67,9 @@ class Trace(Iterator[tuple[Node, np.ndarray]]):
         if np.shape(x) != given.shape:
             raise Error(f"predict takes an array of shape {given.shape}, not {np.shape(x)}")
         given[...] = x
-        return backend.run().copy()
+        logits = backend.run().copy()
+        self._check_weights()
+        return logits
 
     def timings(self) -> list[float]:
         """Each node's seconds, from a run of its own with no pauses in which threads would fall asleep."""

@@ -6,6 +6,7 @@ import sys
 from importlib import import_module
 
 from ..errors import Error
+from ..inputs import Inputs
 from ..progress import printable
 from .arguments import parse
 
@@ -25,7 +26,8 @@ def main(argv: list[str] | None = None) -> int:
     notices.handlers = [NoticeHandler()]
     try:
         options = parse(sys.argv[1:] if argv is None else argv)
-        import_module(f".{options.command}", __package__).main(options)
+        with Inputs():
+            import_module(f".{options.command}", __package__).main(options)
         sys.stdout.flush()
         return 0
     except KeyboardInterrupt:

@@ -9,6 +9,8 @@ from pathlib import Path
 from xxhash import xxh3_128
 
 from ..errors import Error
+from ..files import nearest_folder
+from ..inputs import Inputs
 from ..jobs.cluster import Cluster, connect
 from ..jobs.output import open_output
 from ..jobs.rows import open_input, read_rows
@@ -24,12 +26,12 @@ def main(options: Namespace) -> None:
         defaults["max_tokens"] = options.max_tokens
     if options.output == "-" or (path.exists() and not path.is_file()):
         raise Error(f"{path}: the output must be a file, so that the job can be resumed")
-    for source in options.file, options.model:
-        if path.exists() and Path(source).exists() and path.samefile(source):
-            raise Error(f"{path}: the job reads this file; name another output")
 
     with ExitStack() as stack:
-        file, checksum, total = stack.enter_context(open_input(options.file)), xxh3_128(), 0
+        with Inputs() as source:
+            file = stack.enter_context(open_input(options.file, nearest_folder(path)))
+        source.check_unchanged()
+        checksum, total = xxh3_128(), 0
         for row in read_rows(file):
             checksum.update(json.dumps(row).encode())
             total += 1
@@ -54,5 +56,6 @@ def main(options: Namespace) -> None:
 
     if tokens:
         notice(f"achieved tok/s: {tokens / seconds:.1f}")
+    source.check_unchanged(f"{path} answers the {total:,} rows that it had at the start")
     if output.failures:
         raise Error(f"{output.failures:,} of {total:,} rows failed, the first at {output.first_error}")

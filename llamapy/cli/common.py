@@ -5,10 +5,12 @@ import sys
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
 from ..api import Model, load
 from ..errors import Error
+from ..inputs import note_input
 from ..progress import Progress, megabytes, no_progress, printable
 
 LONGEST_TEXT_FILE = 64 << 20  # characters
@@ -67,6 +69,7 @@ def print_report(options: Namespace, facts: dict[str, Any], lines: dict[str, str
 
 def read_text(name: str) -> str:
     """A user's file, or standard input for `-`."""
+    note_input(0 if name == "-" else Path(name))
     try:
         with open(0 if name == "-" else name, encoding="utf-8-sig", closefd=name != "-") as file:
             text = file.read(LONGEST_TEXT_FILE + 1)

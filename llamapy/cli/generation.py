@@ -9,6 +9,7 @@ from typing import Any
 
 from ..api import Model, Session
 from ..errors import Error
+from ..files import nearest_folder
 from ..formats.diagnose import read_json
 from ..options import Options
 from ..progress import notice
@@ -55,7 +56,7 @@ def open_session(model: Model, name: str | None) -> Session:
     if name is None:
         return Session([], None)
     path = Path(name).expanduser().resolve()
-    folder = next(parent for parent in (*path.parents, path) if os.path.exists(parent))
+    folder = nearest_folder(path)
     if not (folder.is_dir() and os.access(folder, os.W_OK)):
         raise Error(f"{name}: a session cannot be saved in {folder}")
     return model.load_session(name) if os.path.exists(path) else Session([], None)

@@ -7,6 +7,7 @@ from pathlib import Path
 from ..errors import Error
 from ..files import write_atomically
 from ..formats.diagnose import about
+from ..inputs import check_not_input
 from ..progress import megabytes, printable
 from ..views.trace_facts import trace_facts
 from ..views.trace_page import MARK, trace_page
@@ -22,7 +23,7 @@ def main(options: Namespace) -> None:
     # A page may be passed on, so it names the model but not the folders above it.
     page = trace_page(facts | {"model": printable(os.path.basename(os.path.abspath(options.model)))})
     with about(output):
-        write_atomically({output.resolve(): [page]})
+        write_atomically({output: [page]})
     tokens, operations = len(facts["tokens"]), len(facts["operations"])
     print_report(
         options,
@@ -33,7 +34,8 @@ def main(options: Namespace) -> None:
 
 def _check_replaceable(path: Path) -> None:
     with about(path):
-        if not os.path.lexists(path):
+        check_not_input(path)
+        if not path.exists():
             return
         if not path.is_file():
             raise Error("this exists and is not a file; name the page to write")

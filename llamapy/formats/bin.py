@@ -2,7 +2,7 @@
 
 import json
 import struct
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from ..errors import Error
-from ..files import Part, map_file
+from ..files import CHECKSUM, Part
+from ..mapping import MappedFile
 from ..model import Config
 from ..nesting import parse_json
 from ..quant import F32, FORMATS, Matrix, padded, tile
@@ -35,14 +36,16 @@ def read(path: Path, head: bytes, tokenizer_path: Path | None) -> Checkpoint:
         raise Error(
             f"this is version {version} of the .bin format, and only {VERSION} is known; upgrade llamapy"
         )
-    file = map_file(path)
+    mapped = MappedFile(path)
+    file = mapped.data
     if len(file) < PREFIX.size + length:
         raise Error("the file is truncated inside its header; download it again")
     start = padded(PREFIX.size + length, ALIGNMENT)
     try:
         header = parse_json(file[PREFIX.size :][:length].tobytes())
         check_size(path, start + header["size"])
-        return _checkpoint(path, header, file[start:], tokenizer_path)
+        checkpoint = _checkpoint(path, header, file[start:], tokenizer_path)
+        return replace(checkpoint, mapped=mapped, has_checksum="checksum" in header)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise Error(f"the header is damaged ({type(error).__name__}: {str(error)[:80]})") from None
 
@@ -101,11 +104,12 @@ def write(source: Checkpoint) -> list[Part]:
         "metadata": source.metadata,
         "tokenizer": settings | {"offset": 0, "size": len(tokenizer.data)},
         "tensors": entries,
-        "size": size,
+        "checksum": "xxh3-128",
+        "size": size + CHECKSUM.size,
     }
     text = json.dumps(header).encode()
     head = PREFIX.pack(MAGIC, VERSION, len(text)) + text
-    return [Part.of(head + bytes(-len(head) % ALIGNMENT)), *parts]
+    return [Part.of(head + bytes(-len(head) % ALIGNMENT)), *parts, CHECKSUM]
 
 
 def kernel_order(tensor: StoredTensor) -> list[Part]:

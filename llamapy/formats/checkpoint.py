@@ -10,6 +10,7 @@ import numpy as np
 
 from ..errors import Error
 from ..files import Part
+from ..mapping import MappedFile
 from ..model import Config
 from ..quant import BLOCK, Format, Matrix, padded
 from ..tokenizer import Tokenizer
@@ -76,6 +77,8 @@ class Checkpoint:
     stop_ids: list[int]
     # Not used by generation, but part of the model: it must survive a conversion.
     metadata: dict[str, Any] = field(default_factory=dict)
+    mapped: MappedFile | None = None  # the file, if kernels read the weights from it in place
+    has_checksum: bool = False  # at the end of that file
 
     def __post_init__(self) -> None:
         """Kernels check no bounds, so no checkpoint exists whose parts disagree."""

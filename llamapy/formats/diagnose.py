@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import Error
+from ..inputs import note_input
 from ..nesting import parse_json
 
 LONGEST_SETTINGS = 64 << 20  # characters in a JSON or template file; real ones reach about 2 million
@@ -62,6 +63,7 @@ def is_pickle(head: bytes) -> bool:
 
 def read_head(path: Path) -> bytes:
     """A file's first bytes, unless they show that it is no kind of file that we read."""
+    note_input(path)
     with path.open("rb") as file:
         head = file.read(512)
     if not head:
@@ -95,6 +97,7 @@ def check_size(path: Path, expected: int, hint: str = "") -> None:
 def read_text(path: Path) -> str | None:
     if not os.path.lexists(path):  # a dangling link is a missing download, and no absent setting
         return None
+    note_input(path)
     with about(path), path.open(encoding="utf-8-sig") as file:
         try:
             text = file.read(LONGEST_SETTINGS + 1)

@@ -3,6 +3,7 @@
 import json
 import struct
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from itertools import chain, pairwise
 from pathlib import Path
@@ -12,7 +13,8 @@ import numpy as np
 from xxhash import xxh3_128
 
 from ..errors import Error
-from ..files import map_file, write_atomically
+from ..files import CHECKSUM, checksum_fits, sole_writer, write_atomically
+from ..mapping import MappedFile
 from ..model import Config, TransformerWeights
 from ..nesting import check_nesting, parse_json
 from ..quant import Matrix
@@ -21,7 +23,6 @@ from .diagnose import about
 MAGIC = b"LLAMAKV\0"
 VERSION = 1
 PREFIX = struct.Struct("<8sII")  # magic, version, the header's length
-CHECKSUM_BYTES = 16
 _REMEDY = "name another file, or delete this one"
 
 
@@ -51,23 +52,22 @@ def fingerprint(config: Config, weights: TransformerWeights) -> str:
     return hashed.hexdigest()
 
 
-def read(path: Path, model: str) -> tuple[Header, np.ndarray]:
-    """The header, and the bytes of the keys and values."""
+def read(path: Path, model: str) -> tuple[Header, np.ndarray, MappedFile]:
+    """The header, the bytes of the keys and values, and the file in which those lie."""
     with about(path):
         if path.stat().st_size < PREFIX.size or not path.is_file():
             raise Error(f"this is not a session file; {_REMEDY}")
-        file = map_file(path)
-        magic, version, length = PREFIX.unpack_from(file.data)
+        file = MappedFile(path)
+        magic, version, length = PREFIX.unpack_from(file.data.data)
         if magic != MAGIC:
             raise Error(f"this is not a session file; {_REMEDY}")
         if version != VERSION:
             raise Error(
                 f"this is version {version} of sessions, and only {VERSION} is known; upgrade llamapy"
             )
-        body, checksum = np.split(file, [-CHECKSUM_BYTES])
-        if xxh3_128(body.data).digest() != checksum.tobytes():
+        if not checksum_fits(file.data):
             raise Error(f"the session is truncated or damaged; {_REMEDY}")
-        text, data = np.split(body[PREFIX.size :], [length])
+        text, data = np.split(file.data[PREFIX.size : -CHECKSUM.size], [length])
         try:
             header = Header(**parse_json(text.tobytes()))
             _check(header)
@@ -75,7 +75,7 @@ def read(path: Path, model: str) -> tuple[Header, np.ndarray]:
             raise Error(f"the session's header is damaged; {_REMEDY}") from None
         if header.model != model:
             raise Error(f"the session is of another model, or another quantisation of it; {_REMEDY}")
-        return header, data
+        return header, data, file
 
 
 def _check(header: Header) -> None:
@@ -107,5 +107,10 @@ def write(path: Path, header: Header, slots: Iterable[np.ndarray]) -> None:
             yield chunk
         yield checksum.digest()
 
-    with about(path):
-        write_atomically({path.resolve(): chunks()})
+    with about(path), lock(path) if header.messages else nullcontext():
+        write_atomically({path: chunks()}, private=True)
+
+
+def lock(path: Path) -> AbstractContextManager[None]:
+    """A chat holds this while it runs, or its next save would wipe out what another had added."""
+    return sole_writer(path, "another chat")

@@ -5,13 +5,14 @@ import os
 import socket
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import islice
 from typing import Any
 from urllib.parse import urlsplit
 
 from ..api import load
 from ..errors import Error, missing_extra
+from ..formats.locate import open_checkpoint
 from ..progress import notice
 from .rows import Row
 from .worker import Record, Worker
@@ -45,11 +46,15 @@ class Cluster:
     def __init__(self, ray: Any, loading: dict[str, Any], defaults: dict[str, Any]) -> None:
         self._ray = ray
         # Workers run in another folder.
-        loading = loading | {
+        paths = {
             key: os.path.abspath(loading[key])
             for key in ("source", "tokenizer", "draft")
             if loading[key] and os.path.exists(loading[key])
         }
+        loading = loading | paths
+        for key in paths.keys() - {"tokenizer"}:  # so that this process too knows which files the job reads
+            with suppress(Error):  # the workers report it
+                open_checkpoint(paths[key], loading["tokenizer"])
         count, cpus, gpus = share_out(ray, loading)
         notice(f"starting {count} Ray worker{'s' * (count > 1)}")
         remote = ray.remote(

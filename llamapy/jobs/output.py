@@ -3,15 +3,14 @@
 import json
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from filelock import FileLock, Timeout
-
 from ..errors import Error
-from ..files import write_atomically
+from ..files import sole_writer, write_atomically
 from ..formats.diagnose import about, read_json
+from ..inputs import check_not_input
 from ..nesting import parse_json
 from .rows import Row
 from .worker import Record
@@ -56,29 +55,20 @@ class Output:
 def open_output(path: Path, job: dict[str, str], rows: Iterator[Row], force: bool) -> Iterator[Output]:
     """`job` says what the records depend on. It is kept beside them, and must match for a resume."""
     path = path.resolve()
-    job_path, lock_path = (path.with_name(f".{path.name}.{suffix}") for suffix in ("job", "lock"))
+    job_path = path.with_name(f".{path.name}.job")
     with ExitStack() as stack:
         with about(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                stack.enter_context(FileLock(lock_path, blocking=False))
-            except Timeout:
-                raise Error("another job is writing this file") from None
-            stack.callback(_remove, lock_path)
-            file = stack.enter_context(path.open("a+b"))
-            output = Output(path, file)
-            if force or not path.stat().st_size:
-                file.truncate(0)  # first, so that old records are never beside the new job's description
+            check_not_input(path)
+            stack.enter_context(sole_writer(path, "another job"))
+            if force or not (path.exists() and path.stat().st_size):
+                write_atomically({path: []})  # first, so that old records are never beside a new description
                 write_atomically({job_path: [json.dumps(job).encode()]})
             elif not (earlier := read_json(job_path)):
                 raise Error(f"the file exists, and is not known as a job's output; {_REMEDY}")
             elif changed := [name for name in job if earlier.get(name) != job[name]]:
                 raise Error(f"this is the output of a job with a different {changed[0]}; {_REMEDY}")
+            file = stack.enter_context(path.open("a+b"))
+            output = Output(path, file)
             output.skip_done(rows)
         yield output
         os.fsync(file.fileno())
-
-
-def _remove(path: Path) -> None:
-    with suppress(OSError):
-        path.unlink()

@@ -7,10 +7,11 @@ from contextlib import ExitStack, contextmanager
 from io import TextIOWrapper
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import Any, BinaryIO, NamedTuple, TextIO
+from typing import Any, NamedTuple, TextIO
 
 from ..errors import Error
 from ..formats.diagnose import about
+from ..inputs import note_input
 from ..nesting import TooDeep, parse_json
 from ..options import OPTION_NAMES
 
@@ -54,13 +55,14 @@ def check_fields(fields: dict[str, Any]) -> None:
 
 
 @contextmanager
-def open_input(name: str) -> Iterator[TextIO]:
-    """A file, or standard input for `-`. It is read more than once, so a pipe goes to a temporary file."""
+def open_input(name: str, folder: Path) -> Iterator[TextIO]:
+    """A copy of a file, or of standard input for `-`: it is read more than once, and must stay the same."""
+    note_input(0 if name == "-" else Path(name))
     with ExitStack() as stack:
-        with about(Path(name)):
-            file: BinaryIO = stack.enter_context(open(0 if name == "-" else name, "rb", closefd=name != "-"))
-            if name == "-" or not file.seekable():
-                shutil.copyfileobj(file, file := stack.enter_context(TemporaryFile()))
+        with about(folder):
+            file = stack.enter_context(TemporaryFile(dir=folder))
+        with about(Path(name)), open(0 if name == "-" else name, "rb", closefd=name != "-") as original:
+            shutil.copyfileobj(original, file)
             file.seek(0)
             if b"\0" in file.read(4):
                 raise Error("the text must be UTF-8, but has NUL bytes; save it in that encoding")

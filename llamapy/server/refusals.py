@@ -8,7 +8,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from ..errors import Error, PromptTooLong
+from ..errors import Error, FileChanged, PromptTooLong
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
@@ -26,6 +26,8 @@ class Refusal(Error):
                 return error
             case PromptTooLong():
                 return cls(str(error), code="context_length_exceeded")
+            case FileChanged():
+                return cls(str(error), status=503)
             case Error():
                 return cls(str(error))
             case HTTPException():
