@@ -58,6 +58,25 @@ def _system_length(messages: list[Message]) -> int:
     )
 
 
+def _turn_starts(messages: list[Message]) -> list[int]:
+    """How many messages could be dropped: a turn starts with one from the user."""
+    turns = messages[_system_length(messages) :]
+    return [index for index, message in enumerate(turns) if message["role"] == "user" and index]
+
+
+def count_dropped(messages: list[Message], tokens: list[int], encode: Encoder) -> int:
+    """`tokens` are the last message and its prompt. How many messages did that leave out? 0 if unknown."""
+    *earlier, reply = messages
+    prompt = cache(lambda dropped: encode(without_oldest(earlier, dropped)) or [])
+    cuts, shortest = [0, *_turn_starts(earlier)], len(tokens) - len(str(reply.get("content")).encode())
+    for cut in cuts[bisect_left(cuts, True, key=lambda cut: 0 < len(prompt(cut)) <= len(tokens)) :]:
+        if tokens[: len(prompt(cut))] == prompt(cut):
+            return cut
+        if len(prompt(cut)) < shortest:
+            break
+    return 0
+
+
 class Conversation:
     def __init__(self, messages: list[Message], encode: Encoder, context: int) -> None:
         self._messages, self._context = messages, context
@@ -95,9 +114,7 @@ class Conversation:
         return list(self._encode(self.dropped) or ())
 
     def _cuts(self) -> list[int]:
-        """How many messages could be dropped: a turn starts with one from the user."""
-        turns = self._messages[_system_length(self._messages) :]
-        return [i for i, message in enumerate(turns) if message["role"] == "user" and i > self.dropped]
+        return [cut for cut in _turn_starts(self._messages) if cut > self.dropped]
 
     def _length(self, dropped: int) -> int:
         tokens = self._encode(dropped)

@@ -111,7 +111,7 @@ def _run(parser: ArgumentParser) -> None:
     add(
         "--session",
         metavar="FILE",
-        help="load the KV cache from this file if it exists, and save it at the end",
+        help="go on from this file if it exists, and save the KV cache and a chat's messages there",
     )
     add("--no-echo", action="store_true", help="print the continuation alone")
 

@@ -2,35 +2,40 @@
 
 import sys
 from argparse import Namespace
-from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing
 from itertools import chain
+from pathlib import Path
 
 from ..api import Model
-from ..chat import Message, without_oldest
+from ..chat import Message, count_dropped, without_oldest
 from ..errors import Error
+from ..formats import session
+from ..formats.diagnose import about
 from ..progress import notice
-from .common import LONGEST_TEXT_FILE, load_model, read_text
+from ..stream import Stream
+from .common import exit_on_signals, load_model, read_text
 from .generation import Printer, check_ending, open_session, sampling_options, tokens_allowed, write
+from .typed import is_terminal, user_messages
 
 
 def main(options: Namespace) -> None:
-    first = options.prompt if options.file is None else read_text(options.file)
-    typed = bool(sys.stdin and sys.stdin.isatty())
-    with load_model(options) as model:
-        chat = Chat(model, options)
-        try:
-            for text in chain([first or ""], _lines(typed)):
-                try:
-                    if text.strip():
-                        chat.turn(text, "Assistant: " if typed and sys.stdout.isatty() else "")
-                except Error as error:
-                    if not typed:
-                        raise
-                    notice(f"llamapy: {error}")  # one bad message must not cost the conversation
-        finally:
-            chat.save()
-        chat.printer.report()
+    first, typed = options.prompt if options.file is None else read_text(options.file), is_terminal()
+    exit_on_signals()
+    with ExitStack() as stack:
+        if options.session is not None:
+            with about(path := Path(options.session).expanduser()):
+                stack.enter_context(session.lock(path))
+        chat = Chat(stack.enter_context(load_model(options)), options)
+        stack.callback(chat.save_with_cache)
+        for text in chain([first or ""], user_messages()):
+            try:
+                if text.strip():
+                    chat.turn(text, "Assistant: " if typed and sys.stdout.isatty() else "")
+            except Error as error:
+                if not typed:
+                    raise
+                notice(f"llamapy: {error}")  # one bad message must not cost the conversation
+    chat.printer.report()
 
 
 class Chat:
@@ -40,59 +45,49 @@ class Chat:
         model.stream([0], **self._sampling).close()  # and so is a bad schema
         self.printer = Printer()
         self._reply: list[int] | None = None  # the tokens of this run's latest
-        self._messages: list[Message] = open_session(model, options.session).messages or []
-        if self._messages:
-            notice(f"going on with the {len(self._messages)} messages in {options.session}")
+        tokens, messages = open_session(model, options.session)
+        self._messages: list[Message] = messages or []  # all of them, for the session
+        self._dropped = 0  # how many of the oldest the model no longer sees
+        if messages:
+            notice(f"going on with the {len(messages)} messages in {options.session}")
+            if tokens and len(messages) > 1:  # with the same cut as last time, the saved cache fits
+                self._dropped = count_dropped(messages, tokens, self._prompt_if_it_fits)
         if options.system:
             turns = [message for message in self._messages if message["role"] != "system"]
             self._messages = [{"role": "system", "content": options.system}, *turns]
 
     def turn(self, text: str, label: str) -> None:
-        model, options = self._model, self._options
-        messages = [*self._messages, {"role": "user", "content": text}]
-        limit = tokens_allowed(options, len(model.chat_tokens(messages)) if options.steps else 0)
-        with closing(model.stream_chat(messages, limit, **self._sampling)) as stream:
-            interrupted = False
+        model, options, message = self._model, self._options, {"role": "user", "content": text}
+        visible = [*without_oldest(self._messages, self._dropped), message]
+        limit = tokens_allowed(options, len(model.chat_tokens(visible)) if options.steps else 0)
+        interrupted = False
+        with closing(model.stream_chat(visible, limit, **self._sampling)) as stream:
             try:
                 write(label)
                 self.printer.show(stream)
             except KeyboardInterrupt:
                 interrupted = True
-        reply = {"role": "assistant", "content": stream.text}
-        self._messages = [*without_oldest(messages, stream.dropped_messages), reply]
-        self._reply = stream.tokens
+            finally:
+                if not isinstance(sys.exception(), Error):  # a reply that is cut off stays as far as it got
+                    self._keep(message, stream)
         write("\n")
         if not interrupted:
             check_ending(options, stream, model.context)
 
-    def save(self) -> None:
+    def _keep(self, message: Message, reply: Stream) -> None:
+        self._messages += [message, {"role": "assistant", "content": reply.text}]
+        self._dropped, self._reply = self._dropped + reply.dropped_messages, reply.tokens
+        if self._options.session is not None:
+            # With an empty sequence: keys and values may take gigabytes, and can be computed again.
+            self._model.cache.save(0, self._options.session, self._messages)
+
+    def save_with_cache(self) -> None:
         if self._options.session is not None and self._reply is not None:
-            tokens = self._model.chat_tokens(self._messages[:-1]) + self._reply
-            self._model.save_session(self._options.session, tokens, self._messages)
+            prompt = self._model.chat_tokens(without_oldest(self._messages[:-1], self._dropped))
+            self._model.save_session(self._options.session, prompt + self._reply, self._messages)
 
-
-def _lines(typed: bool) -> Iterator[str]:
-    if sys.stdin is None:
-        return
-    sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)  # type: ignore[union-attr]
-    if not typed:
-        yield from (line.rstrip() for line in iter(lambda: sys.stdin.readline(LONGEST_TEXT_FILE), ""))
-        return
-
-    notice("Ctrl-C stops a reply, and Ctrl-D ends the chat.")
-    if sys.stdout.isatty():
-        with suppress(ImportError):  # Windows has no such module, and its console edits lines by itself
-            import readline
-
-            readline.parse_and_bind("set enable-bracketed-paste on")  # pasted lines are then one message
-    while True:
+    def _prompt_if_it_fits(self, messages: list[Message]) -> list[int] | None:
         try:
-            if not sys.stdout.isatty():
-                print("User: ", end="", file=sys.stderr, flush=True)
-            yield input("User: " if sys.stdout.isatty() else "")
-        except EOFError:
-            print(file=sys.stderr)
-            return
-        except KeyboardInterrupt:  # pressed once too often, perhaps
-            notice("")
-            notice("Ctrl-D ends the chat.")
+            return self._model.chat_tokens(messages, drop_turns=False)
+        except Error:
+            return None

@@ -1,6 +1,7 @@
 """What the commands share: loading with a progress bar, reading a text, and printing a report."""
 
 import json
+import signal
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
@@ -14,6 +15,20 @@ from ..inputs import note_input
 from ..progress import Progress, megabytes, no_progress, printable
 
 LONGEST_TEXT_FILE = 64 << 20  # characters
+
+
+def exit_on_signals() -> None:
+    """Make SIGTERM and a closed terminal end the command by an exception, so that it saves and cleans up."""
+    numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+
+    def leave(received: int, _: object) -> None:
+        if hasattr(signal, "SIGHUP"):  # a closed terminal sends it twice
+            signal.signal(signal.SIGHUP, signal.SIG_IGN)
+        sys.exit(128 + received)
+
+    for number in numbers:
+        if signal.getsignal(number) is signal.SIG_DFL:
+            signal.signal(number, leave)
 
 
 def load_model(options: Namespace) -> Model:

@@ -1,20 +1,15 @@
 """`llamapy export`: convert a model to another format."""
 
-import signal
-import sys
 from argparse import Namespace
 from dataclasses import asdict
 
 from ..exporting import export
 from ..progress import megabytes
-from .common import print_report, progress_bars, read_text
+from .common import exit_on_signals, print_report, progress_bars, read_text
 
 
 def main(options: Namespace) -> None:
-    # Leaving by an exception removes the temporary file, as it does after Ctrl-C.
-    for name in ("SIGTERM", "SIGHUP"):
-        if (number := getattr(signal, name, None)) and signal.getsignal(number) is signal.SIG_DFL:
-            signal.signal(number, lambda received, _: sys.exit(128 + received))
+    exit_on_signals()
     text = read_text(options.calibrate) if isinstance(options.calibrate, str) else None
     with progress_bars(smallest=1) as progress:
         exported = export(
