@@ -18,7 +18,7 @@ from .formats import llama2c
 from .formats.checkpoint import Checkpoint
 from .formats.locate import PathLike, open_checkpoint, open_draft
 from .graph import Graph
-from .guessers import Drafting, DraftModel, Guesser, Lookup
+from .guessers import Drafting, DraftModel, Lookup, NewGuesser
 from .inputs import Inputs
 from .labels import labelled
 from .options import OPTION_NAMES, Options, whole_number
@@ -30,6 +30,7 @@ from .sampler import Sampler
 from .schema import Schemas, json_rule
 from .scoring import logit_rows, score
 from .sequences import Cache
+from .special_tokens import SpecialTokens
 from .stream import Completion, Stream
 from .tokenizer import TextStream
 from .tokenizer.base import checked_ids
@@ -102,10 +103,11 @@ class Model:
         self.threads = choose_threads(threads, footprints[0].weight_bytes)
         self.speculate = speculate  # for the requests that start from now on
         self._stop_ids = frozenset(source.ending_ids())
+        self._special = SpecialTokens(self.tokenizer, self.metadata.get("chat_template"), self._stop_ids)
         self.weights = load_weights(source, progress)
 
         # Speculation's guesses come from a draft model, or else from the text so far.
-        new_guesser: Callable[[], Guesser] | None = None
+        new_guesser: NewGuesser | None = None
         self._draft: Engine | None = None
         if drafts:
             config, shared_ids = drafts[0].config, min(one.tokenizer.vocab_size for one in sources)
@@ -116,7 +118,7 @@ class Model:
             )
             new_guesser = partial(Drafting, draft)
         elif footprints[0].weight_bytes >= SMALL_MODEL_BYTES:
-            new_guesser = Lookup
+            new_guesser = lambda _: Lookup()  # noqa: E731
 
         self._engine: Engine | None = Engine(
             self.config, self.weights, caches[0], self.threads, new_guesser, offloads[0], source.mapped
@@ -131,7 +133,10 @@ class Model:
     def generate(self, prompt: Any, *arguments: Any, **options: Any) -> Any:
         """Continue a prompt, or a list of prompts as one batch. The options are the fields of `Options`."""
         many = isinstance(prompt, list | tuple) and not (prompt and isinstance(prompt[0], Number))
-        done = _complete(lambda one: self.stream(one, *arguments, **options), prompt if many else [prompt])
+        checked = Options(*arguments, **options)  # once, since an iterator can be read only once
+        done = _complete(
+            lambda one: self._start(self.prompt_tokens(one), checked), prompt if many else [prompt]
+        )
         return done if many else done[0]
 
     def stream(self, prompt: Prompt, *arguments: Any, **options: Any) -> Stream:
@@ -161,7 +166,7 @@ class Model:
             stop_ids = frozenset()
         sampler = Sampler(options, prompt, count, constraint)
         before = [] if reply else prompt  # a reply is a text of its own
-        text = TextStream(self.tokenizer, before, options.stop)
+        text = self.text_stream(before, options.stop, options.skip_special_tokens)
         shorten = chat.shorten if chat else None
         kind = ScoredGeneration if options.score_prompt else Generation
         request = kind(prompt, options, sampler, text, stop_ids, self.context, shorten, self.speculate)
@@ -171,12 +176,17 @@ class Model:
     def chat(self, messages: Sequence[Message], *arguments: Any, **options: Any) -> Completion: ...
     @overload
     def chat(self, messages: list[list[Message]], *arguments: Any, **options: Any) -> list[Completion]: ...
-    def chat(self, messages: Any, *arguments: Any, **options: Any) -> Any:
+    def chat(
+        self,
+        messages: Any,
+        *arguments: Any,
+        template_variables: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> Any:
         """The assistant's next message, or that of each conversation in a list."""
         many = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
-        done = _complete(
-            lambda one: self.stream_chat(one, *arguments, **options), messages if many else [messages]
-        )
+        start = partial(self._start_chat, template_variables, self._chat_options(*arguments, **options))
+        done = _complete(start, messages if many else [messages])
         return done if many else done[0]
 
     def stream_chat(
@@ -186,9 +196,13 @@ class Model:
         template_variables: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> Stream:
-        checked = self._chat_options(*arguments, **options)
-        conversation = self._conversation(messages, template_variables)
-        return self._start(self._startable(conversation.prompt()), checked, reply=True, chat=conversation)
+        return self._start_chat(template_variables, self._chat_options(*arguments, **options), messages)
+
+    def _start_chat(
+        self, variables: Mapping[str, Any] | None, options: Options, messages: Sequence[Message]
+    ) -> Stream:
+        conversation = self._conversation(messages, variables)
+        return self._start(self._startable(conversation.prompt()), options, reply=True, chat=conversation)
 
     def chat_tokens(
         self,
@@ -206,6 +220,12 @@ class Model:
         return self._start(
             self._startable(prompt), self._chat_options(**options), reply=True, grammar=grammar
         )
+
+    def text_stream(
+        self, prompt: Sequence[int], stop: Sequence[str], skip_special_tokens: bool
+    ) -> TextStream:
+        """Turns the tokens that follow a prompt into text."""
+        return TextStream(self.tokenizer, prompt, stop, partial(self._special.text, skip=skip_special_tokens))
 
     def _chat_options(self, *arguments: Any, **options: Any) -> Options:
         defaults = chat_defaults(self.metadata.get("generation_config"))
@@ -339,4 +359,6 @@ def _complete(start: Callable[[Any], Stream], prompts: Sequence[Any]) -> list[Co
     """All start before any is read, which makes them one batch. An error cancels the rest."""
     with ExitStack() as stack:
         streams = [stack.enter_context(closing(start(prompt))) for prompt in prompts]
+        for number, stream in enumerate(streams):
+            stream.postpone(number)
         return [stream.result() for stream in streams]

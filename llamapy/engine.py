@@ -1,7 +1,6 @@
 """The generation loop: schedule a batch, guess ahead, run the forward pass, sample."""
 
 import threading
-from collections.abc import Callable
 from functools import cached_property
 
 import numpy as np
@@ -9,9 +8,10 @@ import numpy as np
 from .backends.cpu.abi import Draw
 from .backends.scheduler import Scheduler
 from .batching import Batcher
+from .forking import hold_while_forking
 from .formats.session import fingerprint
 from .graph import Graph
-from .guessers import Guesser
+from .guessers import NewGuesser
 from .kv_cache import Batch, Chunk, KVCache
 from .mapping import MappedFile
 from .model import Config, RunState, TransformerWeights, forward
@@ -32,7 +32,7 @@ class Engine:
         weights: TransformerWeights,
         cache: KVCache,
         threads: int,
-        new_guesser: Callable[[], Guesser] | None = None,
+        new_guesser: NewGuesser | None = None,
         offload: Offload | None = None,
         weight_file: MappedFile | None = None,
     ) -> None:
@@ -44,12 +44,13 @@ class Engine:
         self.backend = Scheduler(self.graph, logits, self._batch, cache, self.placement)
         self.batcher = Batcher(cache, BATCH_CAPACITY)
         self._speculator = new_guesser and Speculator(new_guesser, cache, BATCH_CAPACITY)
+        self.lock = threading.RLock()  # held while the cache or the back end is in use
         self._turns = Turns()
-        self.lock = threading.Lock()  # held while the cache or the back end is in use
+        hold_while_forking(self.lock)
 
     def submit(self, request: Request) -> None:
         if not request.finish_reason:
-            self.batcher.requests.append(request)
+            self.batcher.add(request)
 
     def step_or_wait(self) -> None:
         self._turns.run_or_wait(self.step)

@@ -22,6 +22,9 @@ class Guesser(Protocol):
     def close(self) -> None: ...
 
 
+type NewGuesser = Callable[[str | None], Guesser]  # for a sequence with that salt
+
+
 class HitRate:
     """A running average that starts from an expectation, and soon gives it up."""
 
@@ -103,8 +106,8 @@ class DraftModel(NamedTuple):
 class Drafting:
     """A small model's likeliest tokens, for as long as it is sure enough of them."""
 
-    def __init__(self, model: DraftModel) -> None:
-        self._model, self._sequence = model, Sequence()
+    def __init__(self, model: DraftModel, salt: str | None) -> None:
+        self._model, self._sequence = model, Sequence(salt=salt)
         self._unchecked: list[tuple[int, float]] = []  # the last guesses, and how sure it was of each
         self._hits, self._sureness = HitRate(0.6), HitRate(0.5)
 

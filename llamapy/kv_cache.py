@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from .errors import Error
-from .prefix_index import Key, PrefixIndex, digest
+from .prefix_index import Key, PrefixIndex, digest, salt_digest
 
 PAGE = 32  # slots in a page
 NO_PAGE = -1
@@ -32,12 +32,17 @@ class Sequence:
     computed: int = 0  # slots that have their keys and values
     pages: list[int] = field(default_factory=list)
     dropped: int = 0  # leading pages that a sliding window has left behind; they are NO_PAGE
-    digests: list[int] = field(default_factory=lambda: [0])  # of the tokens before each page, made on demand
+    digests: list[int] = field(default_factory=list)  # of the tokens before each page, made on demand
     positions: list[int] = field(default_factory=list)  # for RoPE. Left empty, they are the slots
     edited: int = UNLIMITED  # from this slot on, keys and values do not follow from the tokens alone
+    # With a salt it reuses only pages of that salt, and only whole ones: from a match that is exact to the
+    # token, a client could work out another's prompt token by token.
+    salt: str | None = None
 
     def key(self, index: int, stop: int) -> Key:
         """For the prefix index: page number `index`, up to slot `stop`."""
+        if not self.digests:
+            self.digests.append(0 if self.salt is None else salt_digest(self.salt))
         while (known := len(self.digests)) <= index:
             self.digests.append(digest(self.key(known - 1, UNLIMITED)))
         return self.digests[index], *self.tokens[index * PAGE : min(stop, (index + 1) * PAGE)]
@@ -119,7 +124,7 @@ class KVCache:
 
     def reset(self) -> None:
         for sequence in self.sequences:
-            sequence.pages, sequence.computed, sequence.dropped, sequence.digests = [], 0, 0, [0]
+            sequence.pages, sequence.computed, sequence.dropped, sequence.digests = [], 0, 0, []
         self.sequences, self.holders, self.index = set(), [0] * len(self.holders), PrefixIndex()
         self.free = list(reversed(range(len(self.holders))))
         self.idle: OrderedDict[int, None] = OrderedDict()  # the least recently used first
@@ -188,6 +193,8 @@ class KVCache:
         most, length, pages, whole_from = min(most, sequence.edited), 0, [], 0
         for index in range(pages_for(most)):
             count, page = self.index.find(sequence.key(index, most))
+            if count < PAGE and sequence.salt is not None:
+                count = 0
             pages.append(page)
             if count and self.first_visible_page(index * PAGE + count) >= whole_from:
                 length = index * PAGE + count

@@ -29,6 +29,8 @@ class Options:
     logprobs: int | None = None
     json_schema: Mapping[str, Any] | None = None
     score_prompt: bool = False
+    skip_special_tokens: bool = True
+    cache_salt: str | None = None
 
     def __post_init__(self) -> None:
         if self.max_tokens is not None:
@@ -44,9 +46,11 @@ class Options:
         self.presence_penalty = _number("presence_penalty", self.presence_penalty, -1000, 1000)
         self.frequency_penalty = _number("frequency_penalty", self.frequency_penalty, -1000, 1000)
         self.logit_bias = _biases({} if self.logit_bias is None else self.logit_bias)
-        for name in "ignore_eos", "score_prompt":
+        for name in "ignore_eos", "score_prompt", "skip_special_tokens":
             if isinstance(flag := getattr(self, name), Iterable):  # such as "false", which is true
                 raise Error(f"{name} is {flag!r:.60}, but must be true or false")
+        if not isinstance(self.cache_salt, str | None):
+            raise Error("cache_salt must be a string")
 
         stop: Any = () if self.stop is None else self.stop
         self.stop = list(stop) if isinstance(stop, Iterable) and not isinstance(stop, str | dict) else [stop]

@@ -17,6 +17,13 @@ def digest(key: Key) -> int:
     return int.from_bytes(blake2b(data, digest_size=16).digest())
 
 
+def salt_digest(salt: str) -> int:
+    """What a first page's key starts with, in place of 0."""
+    return int.from_bytes(
+        blake2b(salt.encode(errors="surrogatepass"), digest_size=16, person=b"salt").digest()
+    )
+
+
 class PrefixIndex:
     def __init__(self) -> None:
         self._keys: list[Key] = []  # sorted

@@ -22,8 +22,9 @@ type Shorten = Callable[[int], list[int] | None]
 class Request(ABC):
     reusable = True  # later prompts may start as this one does
 
-    def __init__(self, tokens: list[int], first_wanted: int) -> None:
-        self.sequence = Sequence(tokens)
+    def __init__(self, tokens: list[int], first_wanted: int, salt: str | None = None) -> None:
+        self.sequence = Sequence(tokens, salt=salt)
+        self.ticket = 0  # its place in the batcher's queue: the lowest goes first
         self.abandoned: Sequence | None = None  # for a shorter one, and its pages have yet to be released
         self.first_wanted = first_wanted  # the tokens from this slot on have yet to give their logits
         self.cached_tokens: int | None = None  # that needed no computing; known once it has started
@@ -77,7 +78,7 @@ class Generation(Request):
         shorten: Shorten | None,
         speculate: bool,
     ) -> None:
-        super().__init__(prompt, len(prompt) - 1)
+        super().__init__(prompt, len(prompt) - 1, options.cache_salt)
         self._options, self.sampler, self._text, self._stop_ids = options, sampler, text, stop_ids
         self._context, self._shorten, self._speculate = context, shorten, speculate
         self.prompt_length = len(prompt)
@@ -105,7 +106,8 @@ class Generation(Request):
             prompt = self._shorten and self._shorten(len(self.tokens))
             if not prompt:
                 return self._finish("length")
-            self.abandoned, self.sequence = self.sequence, Sequence(prompt + self.tokens)
+            self.abandoned = self.sequence
+            self.sequence = Sequence(prompt + self.tokens, salt=self.abandoned.salt)
             self.prompt_length = len(prompt)
             self.cached_tokens = None
         self.first_wanted = len(self.sequence.tokens) - 1

@@ -7,9 +7,8 @@ plain decoding, and guesses decide only how many steps it takes.
 
 import time
 from collections import deque
-from collections.abc import Callable
 
-from .guessers import Guesser
+from .guessers import Guesser, NewGuesser
 from .kv_cache import Chunk, KVCache, Sequence
 from .request import Request
 
@@ -18,7 +17,7 @@ EXTRA_TOKEN = 0.12  # what one more token typically adds to the time of a one-to
 
 
 class Speculator:
-    def __init__(self, new_guesser: Callable[[], Guesser], cache: KVCache, capacity: int) -> None:
+    def __init__(self, new_guesser: NewGuesser, cache: KVCache, capacity: int) -> None:
         self._new_guesser, self._cache, self._capacity = new_guesser, cache, capacity
         self._guessers: dict[Sequence, Guesser] = {}
         self._prices: dict[int, Price] = {}  # by the number of sequences in a step
@@ -39,7 +38,7 @@ class Speculator:
             if most <= 0:
                 continue
             if sequence not in self._guessers:
-                self._guessers[sequence] = self._new_guesser()
+                self._guessers[sequence] = self._new_guesser(sequence.salt)
             if guesses := self._guessers[sequence].guess(sequence.tokens, most, price.least_chance):
                 with cache:
                     end = cache.reserve(sequence, stop + len(guesses))

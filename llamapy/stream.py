@@ -51,6 +51,10 @@ class Stream(Iterator[str]):
             self._taken.append(text)
         return text
 
+    def postpone(self, rounds: int) -> None:
+        """For the n-th of a caller's streams: let n requests of each later caller go first."""
+        self._engine.batcher.postpone(self._request, rounds)
+
     def close(self) -> None:
         self._engine.batcher.cancel(self._request)
 

@@ -3,9 +3,15 @@
 import threading
 from collections.abc import Callable
 
+from .forking import reset_in_children
+
 
 class Turns:
     def __init__(self) -> None:
+        self._reset()
+        reset_in_children(self, Turns._reset)
+
+    def _reset(self) -> None:
         self._stepper: int | None = None  # the thread that is running a step
         self._step_ended = threading.Condition()
 

@@ -139,6 +139,7 @@ def _sampling(parser: ArgumentParser) -> None:
     add("--frequency-penalty", type=float, metavar="X", help="the same, for each time that it was generated")
     add("--logit-bias", type=_bias, action="append", default=[], metavar="ID=X", help="may be repeated")
     add("--stop", action="append", default=[], metavar="TEXT", help="end before this text; may be repeated")
+    add("--special", action="store_true", help="also print the control tokens that frame a text or a turn")
     add("--json-schema", metavar="FILE", help="write only JSON that fits this schema")
 
 

@@ -30,6 +30,8 @@ def sampling_options(options: Namespace) -> dict[str, Any]:
         given["top_p"] = 0.9
     others = {"seed": options.seed, "stop": options.stop, "logit_bias": dict(options.logit_bias)}
     given |= {name: value for name, value in others.items() if value}
+    if options.special:
+        given["skip_special_tokens"] = False
     if options.json_schema is not None:
         if not os.path.lexists(options.json_schema):
             raise Error(f"{options.json_schema:.200}: no such file; --json-schema takes a file's name")

@@ -12,7 +12,7 @@ from ..api import Model
 from ..stream import Completion, Stream
 from ..tokenizer import Tokenizer
 from .bodies import GenerationBody
-from .pump import Update
+from .job import Update
 
 type Json = dict[str, Any]
 
@@ -25,9 +25,12 @@ class Answer(ABC):
     id_prefix: ClassVar[str]
     objects: ClassVar[tuple[str, str]]  # what it calls itself: whole, and as a chunk
 
-    def __init__(self, model: Model, name: str, body: GenerationBody, prompts: int) -> None:
+    def __init__(
+        self, model: Model, name: str, body: GenerationBody, prompts: int, alternatives: int | None
+    ) -> None:
         self._model, self._n, self._seed = model, body.n, body.seed
         self.size, self.streaming = prompts * body.n, body.stream
+        self.logprobs_per_token = 0 if alternatives is None else 1 + alternatives
         self.wants_usage = body.stream_options.include_usage or not body.stream
         self._done: dict[int, Completion] = {}
         self._head = {

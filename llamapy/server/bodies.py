@@ -24,6 +24,7 @@ MOST_MESSAGES = 10_000
 MOST_TOOLS = 128
 MOST_STOPS, LONGEST_STOP = 16, 256
 MOST_ALTERNATIVES = 20
+LONGEST_SALT = 1024  # characters
 LARGEST_SCHEMA = 200_000  # characters
 LONGEST_TEXT = 1 << 20  # characters to tokenise, or ids to turn back
 
@@ -121,6 +122,8 @@ class GenerationBody(Fields):
         None, validation_alias=AliasChoices("repeat_penalty", "repetition_penalty")
     )
     ignore_eos: bool | None = None
+    skip_special_tokens: bool = True
+    cache_salt: str = Field("", max_length=LONGEST_SALT)  # never None: clients share whole pages only
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -130,7 +133,13 @@ class GenerationBody(Fields):
     def sampling(self) -> dict[str, Any]:
         """The engine's options, as far as they were given."""
         names = {"temperature", "top_p", "top_k", "min_p", "logit_bias", "ignore_eos"}
-        names |= {"presence_penalty", "frequency_penalty", "repeat_penalty"}
+        names |= {
+            "presence_penalty",
+            "frequency_penalty",
+            "repeat_penalty",
+            "skip_special_tokens",
+            "cache_salt",
+        }
         options = self.model_dump(include=names, exclude_none=True)
         if self.top_p == 0:  # here it keeps the likeliest token alone. To the engine it means "off"
             options["temperature"] = 0

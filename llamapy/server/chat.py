@@ -6,13 +6,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..api import Model
+from ..special_tokens import Thinking
 from ..stream import Stream
 from ..tools.grammar import reply_grammar
 from ..tools.reader import CallPart, CallReader
 from ..tools.style import CallStyle
 from .answer import LEAST_LOGPROB, Answer, Json, token_label
 from .bodies import ChatBody, Function
-from .pump import Update
+from .job import Update
 from .refusals import Refusal
 
 
@@ -20,7 +21,7 @@ class ChatAnswer(Answer):
     id_prefix, objects = "chatcmpl-", ("chat.completion", "chat.completion.chunk")
 
     def __init__(self, model: Model, name: str, body: ChatBody) -> None:
-        super().__init__(model, name, body, 1)
+        super().__init__(model, name, body, 1, body.top_logprobs if body.logprobs else None)
         self._body = body
         self._readers: list[CallReader] = []  # one for each choice, if tools may be called
 
@@ -36,22 +37,24 @@ class ChatAnswer(Answer):
         style = self._call_style() if functions or has_calls else None
         if style and functions:
             variables["tools"] = [_for_template(tool.function) for tool in body.tools]
+
+        # OpenAI refuses what does not fit, and clients count on that to shorten a conversation their way.
+        messages = [message.for_template() for message in body.messages]
+        prompt = model.chat_tokens(messages, variables, drop_turns=False)
+        if style and functions:
+            thinking = None if required or schema is not None else Thinking.after(prompt, model.tokenizer)
             arguments = {
                 one.name: {"type": "object"} | (one.parameters if required or one.strict else {})
                 for one in functions
             }
             parallel = body.parallel_tool_calls and not body.tool_choice.single
-            options["grammar"] = reply_grammar(style, arguments, required, parallel, schema)
+            options["grammar"] = reply_grammar(style, arguments, required, parallel, schema, thinking)
             triggers = style.triggers(arguments)
             self._readers = [
-                CallReader(triggers, after_text=schema is None or required) for _ in range(body.n)
+                CallReader(triggers, schema is None or required, thinking) for _ in range(body.n)
             ]
         else:
             options["json_schema"] = schema
-
-        # OpenAI refuses what does not fit, and clients count on that to shorten a conversation their way.
-        messages = [message.for_template() for message in body.messages]
-        prompt = model.chat_tokens(messages, variables, drop_turns=False)
         for seed in self._seeds():
             yield model.stream_reply(prompt, seed=seed, **options)
 

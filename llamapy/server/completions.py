@@ -9,7 +9,7 @@ from ..stream import Stream
 from ..tokenizer import TextStream
 from .answer import LEAST_LOGPROB, Answer, Json, token_label
 from .bodies import CompletionBody
-from .pump import Update
+from .job import MAX_LOGPROBS, Update, too_many_logprobs
 
 DEFAULTS = {"temperature": 1.0, "top_p": 1.0}  # OpenAI's
 
@@ -24,7 +24,7 @@ class TextAnswer(Answer):
     id_prefix, objects = "cmpl-", ("text_completion", "text_completion")
 
     def __init__(self, model: Model, name: str, body: CompletionBody) -> None:
-        super().__init__(model, name, body, len(body.prompts))
+        super().__init__(model, name, body, len(body.prompts), body.logprobs)
         self._body, self._prompts = body, list[_Prompt]()
         self._begun: set[int] = set()  # choices
         self._positions: dict[int, _Position] = {}  # theirs, if log-probabilities are wanted
@@ -36,6 +36,9 @@ class TextAnswer(Answer):
             tokens = model.prompt_tokens(given)
             text = given if isinstance(given, str) else model.tokenizer.decode(tokens) if shown else ""
             self._prompts.append(_Prompt(text, tokens))
+        echoed = body.echo * body.n * sum(len(prompt.tokens) - 1 for prompt in self._prompts)
+        if echoed * self.logprobs_per_token > MAX_LOGPROBS:
+            raise too_many_logprobs()
         options = DEFAULTS | body.sampling()
         options |= {"max_tokens": body.max_tokens, "json_schema": body.response_format.to_schema()}
         options |= {"logprobs": body.logprobs, "score_prompt": body.echo and body.logprobs is not None}
@@ -56,7 +59,8 @@ class TextAnswer(Answer):
     def _logprobs(self, update: Update, prompt: _Prompt, echo: bool) -> Json:
         tokenizer = self._model.tokenizer
         if update.choice not in self._positions:
-            self._positions[update.choice] = _Position(TextStream(tokenizer, prompt.tokens), len(prompt.text))
+            text = self._model.text_stream(prompt.tokens, (), self._body.skip_special_tokens)
+            self._positions[update.choice] = _Position(text, len(prompt.text))
         # Nothing predicts a prompt's first token. Clients expect nulls in its place.
         entries: list[Logprob | None] = [None, *update.prompt_logprobs] if echo else []
         entries += update.logprobs

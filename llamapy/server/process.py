@@ -65,6 +65,7 @@ async def serve(
             log_config=None,
             log_level="error",
             access_log=False,  # a URL could hold a prompt
+            proxy_headers=False,  # a client's address must stay that of its connection
             timeout_keep_alive=KEEP_ALIVE,
         )
         await _Server(config, pump, grace).serve([listener])
@@ -74,6 +75,7 @@ class _Server(uvicorn.Server):
     def __init__(self, config: uvicorn.Config, pump: Pump, grace: int) -> None:
         super().__init__(config)
         self._pump, self._grace, self._loop = pump, grace, asyncio.get_running_loop()
+        pump.hang_up = self._hang_up
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
@@ -97,7 +99,8 @@ class _Server(uvicorn.Server):
         self._loop.call_later(1, self._hang_up)
         self._loop.call_later(4, os._exit, 1)  # a thread that compiles a schema cannot be stopped
 
-    def _hang_up(self) -> None:
-        """On those that neither read their reply nor finish their request."""
+    def _hang_up(self, client: object = None) -> None:
+        """On one client, or on all that are left: those neither read their reply nor finish their request."""
         for connection in list(self.server_state.connections):
-            connection.transport.abort()
+            if client in (None, connection.client):  # type: ignore[union-attr]
+                connection.transport.abort()

@@ -1,44 +1,26 @@
 """The thread that runs the engine's steps, and hands what they bring to the event loop.
 
-It never waits for a client. What a slow one has not read piles up in its own job's queue.
+It never waits for a client. What a slow one has not read piles up in its own job's queue, until
+that memory is needed.
 """
 
 import asyncio
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from queue import SimpleQueue
 from threading import Thread
-from typing import NamedTuple
+from typing import Any
 
 from ..engine import Engine
 from ..errors import Error
-from ..logprobs import Logprob
-from ..stream import Completion, Stream
+from ..stream import Stream
+from .job import Job, Update, next_to_drop
 from .metrics import Metrics
 from .refusals import Refusal
 
 # Writing and reading an event takes the cores from the model, so tokens that come faster share one.
 EVENT_INTERVAL = 0.05  # seconds
-
-
-class Update(NamedTuple):
-    """What is new in one choice."""
-
-    choice: int
-    text: str
-    logprobs: list[Logprob]
-    prompt_logprobs: list[Logprob]  # whole, from the first update on
-    done: Completion | None
-
-
-class Job:
-    """One HTTP request's streams."""
-
-    def __init__(self, size: int, streaming: bool) -> None:
-        self.places, self.streaming = size, streaming  # places in the queue, for unfinished choices
-        self.arrived = time.perf_counter()
-        self.streams: list[Stream] = []
-        self.news: asyncio.Queue[Update | Refusal] = asyncio.Queue()
 
 
 @dataclass(eq=False)
@@ -61,21 +43,22 @@ class Pump:
     def __init__(self, engine: Engine, metrics: Metrics, capacity: int) -> None:
         self._engine, self._metrics, self._capacity = engine, metrics, capacity
         self._loop, self._jobs = asyncio.get_running_loop(), set[Job]()
+        self.hang_up: Callable[[Any], None] = lambda client: None  # set by whoever has the connections
         self._inbox: SimpleQueue[Job | None] = SimpleQueue()  # None ends the thread
         self._thread = Thread(target=self._run, name="llamapy pump", daemon=True)
         self._thread.start()
 
     # On the event loop
 
-    def admit(self, size: int, streaming: bool) -> Job:
+    def admit(self, job: Job) -> None:
         """The caller must `release` the job."""
+        size = job.size
         if size > self._capacity:
             raise Refusal(f"the request has {size} choices, but the queue holds {self._capacity}", "n")
-        if size + sum(job.places for job in self._jobs) > self._capacity:
+        if size + sum(other.places for other in self._jobs) > self._capacity:
             message = f"the queue is full ({self._capacity} choices); try again soon"
             raise Refusal(message, status=429, code="rate_limit_exceeded")
-        self._jobs.add(job := Job(size, streaming))
-        return job
+        self._jobs.add(job)
 
     def start(self, job: Job) -> None:
         """From any thread. Also if not all streams could be made: it takes a step to let go of the rest."""
@@ -100,6 +83,10 @@ class Pump:
         self._thread.join()
 
     def _deliver(self, news: list[tuple[Job, Update | Refusal]]) -> None:
+        while dropped := next_to_drop(self._jobs, self._capacity):
+            self.fail(*dropped)
+            if dropped[0].stalled_since:  # it could not be told, and its connection holds the reply
+                self.hang_up(dropped[0].client)
         for job, item in news:
             if isinstance(item, Refusal):
                 self.fail(job, item)
@@ -153,6 +140,6 @@ class Pump:
                 update = choice.update()
                 if update.text or update.logprobs:
                     news.append((job, update))
-        if news:
+        if news or (due and any(choice.job.logprobs_per_token for choice in going)):
             self._loop.call_soon_threadsafe(self._deliver, news)
         return going

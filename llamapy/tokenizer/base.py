@@ -31,6 +31,7 @@ class Tokenizer(ABC):
 
     def __init__(self, data: bytes) -> None:
         self.data = data
+        self.named_tokens: dict[str, str | None] = {}  # spellings, by the names that templates know them by
 
     @abstractmethod
     def _encode(self, text: str, control_tokens: bool) -> list[int]: ...

@@ -1,7 +1,7 @@
 """Tokens to text, one at a time, without ever giving out something that must be taken back."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from .base import Tokenizer
 
@@ -9,8 +9,14 @@ from .base import Tokenizer
 class TextStream:
     """Holds back half a UTF-8 character, and text that may turn out to start a stop string."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stop: Sequence[str] = ()) -> None:
-        self._tokenizer, self._stop = tokenizer, stop
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt: Sequence[int],
+        stop: Sequence[str] = (),
+        special_text: Callable[[int], str] = lambda _: "",  # for the tokens that have none of their own
+    ) -> None:
+        self._tokenizer, self._stop, self._special_text = tokenizer, stop, special_text
         self._held = ""
         self.stopped = False
         known = [token for token in prompt if token < tokenizer.vocab_size]  # a model may have spare ids
@@ -19,7 +25,7 @@ class TextStream:
         self._decoder.decode(b"".join(map(tokenizer.piece, known[-3:])))  # it may end inside a character
 
     def add(self, token: int) -> str:
-        piece = self._tokenizer.piece(token)
+        piece = self._tokenizer.piece(token) or self._special_text(token).encode()
         if self._drop_space and piece:
             piece, self._drop_space = piece.removeprefix(b" "), False
         text = self._held + self._decoder.decode(piece)

@@ -6,15 +6,24 @@ from typing import Any
 
 from ..errors import Error
 from ..schema import json_rule
+from ..special_tokens import Thinking
 from .style import CallStyle
 
 type Schema = Mapping[str, Any]
 
 
 def reply_grammar(
-    style: CallStyle, tools: Mapping[str, Schema], required: bool, parallel: bool, answer: Schema | None
+    style: CallStyle,
+    tools: Mapping[str, Schema],
+    required: bool,
+    parallel: bool,
+    answer: Schema | None,
+    thinking: Thinking | None = None,
 ) -> str:
-    """`tools` has each name's arguments. A reply without a call fits `answer`, or else is free text."""
+    """`tools` has each name's arguments. A reply without a call fits `answer`, or else is free text.
+
+    Free text may start with `thinking`, in which nothing begins a call.
+    """
 
     def literal(text: str) -> str:
         parts = style.tokenizer.control_pattern.split(text)
@@ -35,6 +44,17 @@ def reply_grammar(
         rules["rest"] = f"({literal(style.between)} call)* {endings}"
     calls = f"{literal(style.opening)} call rest"
 
+    def calls_after(text: str) -> list[str]:
+        """The ways in which the terminal of that name goes on into calls."""
+        until = f"until_{text.lower()}"
+        if style.tag:
+            rules[f"{until}[lazy]"] = f"{text} {_quoted(style.tag)}"
+            return [f"{until} {literal(style.opening.partition(style.tag)[2])} call rest"]
+        for number, name in enumerate(tools):
+            rules[f"{until}_{number}[lazy]"] = f"{text} {_either(map(_quoted, style.triggers([name])))}"
+        ways = [f"{until}_{number} tail_{number} rest" for number in range(len(tools))]
+        return ways + [f"{text}? {calls}"] * bool(style.tokenizer.control_pattern.match(style.opening))
+
     if required:
         starts = [calls]
     elif answer is not None:
@@ -43,16 +63,19 @@ def reply_grammar(
                 "this model's tool calls look like JSON answers; give either tools or a response format"
             )
         rules["answer"], starts = json_rule(answer), ["answer", calls]
-    elif style.tag:
-        rules["until_tag[lazy]"] = f"TEXT {_quoted(style.tag)}"
-        starts = ["TEXT", f"until_tag {literal(style.opening.partition(style.tag)[2])} call rest"]
     else:
-        starts = ["TEXT"]
-        for number, name in enumerate(tools):
-            rules[f"until_{number}[lazy]"] = f"TEXT {_either(map(_quoted, style.triggers([name])))}"
-            starts.append(f"until_{number} tail_{number} rest")
-        if style.tokenizer.control_pattern.match(style.opening):
-            starts.append(f"TEXT? {calls}")
+        starts = ["TEXT", *calls_after("TEXT")]
+        if thinking:
+            rules["reply"] = _either(starts)
+            rules["BEGUN"] = "TEXT" if thinking.is_open else rf"/[ \t\r\n]*/ {_quoted(thinking.opening)} TEXT"
+            rules["thought[lazy]"] = f"BEGUN {_quoted(thinking.closing)}"
+            starts = ["TEXT", "thought reply"]
+            if not thinking.is_open:
+                rules["NOT_THINKING"] = "TEXT & ~BEGUN"
+                starts += calls_after("NOT_THINKING")
+            if thinking.closing in style.tokenizer.control_tokens:  # such tags are no text to the grammar
+                opening = "" if thinking.is_open else literal(thinking.opening)
+                starts.append(f"{opening} TEXT? ({literal(thinking.closing)} reply)?")
     return "\n".join(f"{name}: {rule}" for name, rule in {"start": _either(starts), **rules}.items())
 
 

@@ -4,6 +4,7 @@ import re
 from bisect import bisect_left
 from dataclasses import dataclass
 
+from ..special_tokens import Thinking
 from ..tokenizer.base import any_of
 
 _HEAD = re.compile(r'"name": ?"([^"]+)", ?"\w+": (?=\{)')
@@ -19,10 +20,13 @@ class CallPart:
 class CallReader:
     """Like a stop string, text that may turn out to start a call is held back."""
 
-    def __init__(self, triggers: list[str], after_text: bool = True) -> None:
+    def __init__(
+        self, triggers: list[str], after_text: bool = True, thinking: Thinking | None = None
+    ) -> None:
         """Without `after_text`, a reply that starts with anything else is all content."""
         self._triggers, self._after_text = sorted(triggers), after_text
         self._trigger, self._longest = any_of(triggers), max(map(len, triggers), default=0)
+        self._thinking = thinking  # until it has ended, or the reply has begun without it
         self._held, self._in_calls = "", False
         self._depth, self._in_string, self._escaped = 0, False, False  # within the arguments
         self.count = 0  # calls that have begun
@@ -34,11 +38,28 @@ class CallReader:
 
     def add(self, text: str, last: bool = False) -> tuple[str, list[CallPart]]:
         self._held += text
-        content = "" if self._in_calls else self._take_content()
+        content = self._take_thought(self._thinking) if self._thinking else ""
+        if not (self._thinking or self._in_calls):
+            content += self._take_content()
         parts = self._take_calls() if self._in_calls else []
         if last and not self.count:  # it ended before any name
             content, self._held = content + self._held, ""
         return content, parts
+
+    def _take_thought(self, thinking: Thinking) -> str:
+        text = self._held
+        if not thinking.is_open:
+            start = text.lstrip(" \t\r\n")[: len(thinking.opening)]
+            if start != thinking.opening:
+                self._thinking = thinking if thinking.opening.startswith(start) else None
+                return ""
+            self._thinking = thinking._replace(is_open=True)
+        if (end := text.find(thinking.closing)) >= 0:
+            self._thinking, stop = None, end + len(thinking.closing)
+        else:
+            stop = max(len(text) - len(thinking.closing), 0)  # the rest may be the start of the closing
+        self._held = text[stop:]
+        return text[:stop]
 
     def _take_content(self) -> str:
         text = self._held

@@ -17,6 +17,7 @@ import llvmlite.binding as llvm
 
 from ...errors import Error
 from ...files import write_atomically
+from ...forking import hold_while_forking
 from ...progress import notice
 from .abi import words
 from .target import Target, current_target
@@ -48,7 +49,8 @@ class Library:
 
 
 _loaded: dict[tuple[Target, str], Library] = {}  # never unloaded: a thread may be running the code
-_loading = threading.Lock()
+_loading = threading.RLock()
+hold_while_forking(_loading)
 
 
 def load_libraries(*names: str) -> dict[str, Library]:

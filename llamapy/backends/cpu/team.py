@@ -11,6 +11,7 @@ from queue import SimpleQueue
 
 import numpy as np
 
+from ...forking import reset_in_children
 from ...quant import aligned_zeros, padded
 from .abi import COUNTER_STRIDE, Instruction, Team, words
 from .lowering import Call
@@ -59,6 +60,8 @@ class ThreadTeam:
         follow = partial(libraries["threads"].call, "follow", team)
         self._helpers = [Helper(partial(follow, me)) for me in range(1, threads)]
         self.close = weakref.finalize(self, _dismiss, self._helpers, team.step.view(np.int64))
+        # A forked child has no helpers, and the leader must not wait for one that was just looking in.
+        reset_in_children(self, lambda _: team.helpers.fill(0))
 
     def run(self, program: int) -> None:
         self._chosen[0], self._chosen[1] = self._bounds[program]
