@@ -5,7 +5,7 @@ from contextlib import ExitStack, closing
 from functools import cached_property, partial
 from itertools import product
 from numbers import Number
-from typing import TYPE_CHECKING, Any, NamedTuple, Self, overload
+from typing import Any, NamedTuple, Self, overload
 
 import numpy as np
 
@@ -32,12 +32,10 @@ from .scoring import logit_rows, score
 from .sequences import Cache
 from .special_tokens import SpecialTokens
 from .stream import Completion, Stream
+from .template import LLAMA_2, ChatTemplate
 from .tokenizer import TextStream
 from .tokenizer.base import checked_ids
 from .tracing import Trace
-
-if TYPE_CHECKING:
-    from .template import ChatTemplate
 
 type Prompt = str | Sequence[int]
 
@@ -234,8 +232,6 @@ class Model:
 
     @cached_property
     def chat_template(self) -> ChatTemplate:
-        from .template import LLAMA_2, ChatTemplate  # Jinja is slow to import
-
         source = self.metadata.get("chat_template")
         if not (source or self.metadata.get("origin") == llama2c.ORIGIN):
             raise Error("this model has no chat template; `llamapy run` and `generate` continue a prompt")

@@ -55,6 +55,14 @@ class RopeScaling:
         if bool(self.table) != (self.kind == "table") or not all(map(is_positive, self.table)):
             raise Error("the table of RoPE divisors must hold positive numbers")
 
+    def stretched(self, length: int) -> int:
+        """The context length. Model cards say to add yarn to the settings, and leave the old length there."""
+        return (
+            max(length, min(int(self.factor * self.original_length), 2**31 - 1))
+            if self.kind == "yarn"
+            else length
+        )
+
     def divisors(self, theta: float, head_size: int) -> np.ndarray:
         """(head_size / 2,): by how much each pair is slowed down."""
         if self.kind == "table":

@@ -1,23 +1,17 @@
 """From chat messages to token ids, by the model's own Jinja template, as `transformers` renders it."""
 
-import json
 import re
 import secrets
 from collections.abc import Mapping
-from datetime import datetime
 from functools import cached_property
-from typing import Any, NoReturn
-
-from jinja2 import nodes
-from jinja2.ext import Extension
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from typing import Any
 
 from .errors import Error
+from .isolation import Failed, call_isolated
 from .nesting import TooDeep, check_nesting
 from .tokenizer import Tokenizer
 
-LONGEST_PROMPT = 64 << 20  # characters; a template that writes more is broken
+_REASONING = "reasoning_content", "thinking", "reasoning"  # a message's key for the same thing
 
 # What run.c writes in its chat mode.
 LLAMA_2 = """
@@ -43,12 +37,11 @@ class ChatTemplate:
             named = (
                 {"default": source} if isinstance(source, str) else {t["name"]: t["template"] for t in source}
             )
-            self._plain = _sandbox().from_string(named["default"])
-            self._with_tools = (
-                _sandbox().from_string(named["tool_use"]) if "tool_use" in named else self._plain
-            )
-        except Exception as error:
-            raise Error(f"the model's chat template is damaged ({_one_line(error)})") from None
+            self._plain, self._with_tools = named["default"], named.get("tool_use", named["default"])
+            for text in {self._plain, self._with_tools}:
+                call_isolated("sandbox", "check", text)
+        except (KeyError, TypeError, Failed) as error:
+            raise Error(f"the model's chat template is damaged ({error})") from None
 
         # While the template runs, a control token that a message spells is replaced by a number. No one can
         # guess it, and no filter changes it.
@@ -57,18 +50,26 @@ class ChatTemplate:
         self._control = tokenizer.control_pattern
 
     def render(self, messages: list[Any], variables: Mapping[str, Any]) -> str:
-        ends = {"bos_token": self._tokenizer.bos_id, "eos_token": self._tokenizer.eos_id}
-        context = {name: self._tokenizer.spelling(token) for name, token in ends.items() if token is not None}
-        defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
-        template, parts, length = self._with_tools if variables.get("tools") else self._plain, [], 0
+        tokenizer, ends = (
+            self._tokenizer,
+            {"bos_token": self._tokenizer.bos_id, "eos_token": self._tokenizer.eos_id},
+        )
+        named = {name: tokenizer.spelling(token) for name, token in ends.items() if token is not None}
+        context = _without_nulls(named | tokenizer.named_tokens)
+        context |= {"add_generation_prompt": True, "tools": None, "documents": None, **variables}
+        context["messages"] = list(map(_as_templates_expect, messages))
+        source = self._plain if context["tools"] is None else self._with_tools
         try:
-            for part in template.generate({**defaults, **context, **variables, "messages": messages}):
-                parts.append(part)
-                if (length := length + len(part)) > LONGEST_PROMPT:
-                    raise OverflowError(f"the prompt has over {LONGEST_PROMPT:,} characters")
-        except Exception as error:  # a template can cause any
-            raise Error(f"the chat template refuses these messages: {_one_line(error)}") from None
-        return "".join(parts)
+            return call_isolated("sandbox", "render", source, context)
+        except Failed as error:
+            raise Error(f"the chat template refuses these messages: {error}") from None
+
+    def try_render(self, messages: list[Any], variables: Mapping[str, Any]) -> str:
+        """For finding out what a template does. Empty if it refuses."""
+        try:
+            return self.render(messages, variables)
+        except Error:
+            return ""
 
     def encode(self, messages: list[Any], variables: Mapping[str, Any], most: int) -> list[int] | None:
         """None if there are far more than `most` tokens. The template writes BOS, if there is one."""
@@ -76,7 +77,11 @@ class ChatTemplate:
             check_nesting([messages, variables])
         except TooDeep as error:
             raise Error(f"the messages are {error}") from None
-        text = self.render(self._hidden(messages), self._hidden(variables))
+        messages, given = self._hidden(messages), self._hidden(variables)
+        text = self.render(messages, given)
+        for name in "tools", "documents":  # or the model would answer without them, and no one know why
+            if given.get(name) and self.try_render(messages, given | {name: None}) == text:
+                raise Error(f"this model's chat template ignores `{name}`; describe them in a message")
         tokenizer, control = self._tokenizer, self._tokenizer.control_tokens
         if tokenizer.far_exceeds(self._marked.sub("?", text), most):
             return None
@@ -99,10 +104,7 @@ class ChatTemplate:
     def end_of_turn(self) -> set[int]:
         """The control token that the template writes after a reply. Not every model's settings list it."""
         turn = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": self._mark}]
-        try:
-            text = self.render(turn, {"add_generation_prompt": False})
-        except Error:
-            return set()
+        text = self.try_render(turn, {"add_generation_prompt": False})
         end = self._control.match(text.partition(self._mark)[2].lstrip())
         return {self._tokenizer.control_tokens[end[0]]} if end else set()
 
@@ -114,37 +116,21 @@ class ChatTemplate:
             return {self._hidden(key): self._hidden(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return [self._hidden(item) for item in value]
-        if not isinstance(value, int | float | None):  # a template could call an object's methods
+        for kind in bool, int, float:
+            if isinstance(value, kind):
+                return kind(value)  # which an enum is not yet
+        if value is not None:
             raise Error(f"messages may hold only what JSON can, and not a {type(value).__name__}")
-        return value
+        return None
 
 
-class _GenerationTag(Extension):
-    """`{% generation %}` marks replies for training, and changes no text."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Parser) -> list[nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+def _as_templates_expect(message: Mapping[str, Any]) -> dict[str, Any]:
+    """They test whether a key is there, and differ in their names for a reply's thinking."""
+    given = _without_nulls(message)
+    if keys := [key for key in _REASONING if key in given]:
+        return {"thinking": given[keys[0]], **given, "reasoning_content": given[keys[0]]}
+    return given
 
 
-def _sandbox() -> ImmutableSandboxedEnvironment:
-    def raise_exception(message: str) -> NoReturn:
-        raise ValueError(message)
-
-    def to_json(value: Any, ensure_ascii: bool = False, **style: Any) -> str:
-        return json.dumps(value, ensure_ascii=ensure_ascii, **style)  # Jinja's own filter escapes for HTML
-
-    extensions: list[Any] = [_GenerationTag, "jinja2.ext.loopcontrols"]
-    sandbox = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
-    sandbox.filters["tojson"] = to_json
-    sandbox.globals |= {
-        "raise_exception": raise_exception,
-        "strftime_now": lambda format: datetime.now().strftime(format),
-    }
-    return sandbox
-
-
-def _one_line(error: Exception) -> str:
-    return " ".join(str(error).split())[:300] or type(error).__name__
+def _without_nulls(mapping: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in mapping.items() if value is not None}

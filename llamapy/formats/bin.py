@@ -78,6 +78,8 @@ def _checkpoint(
         tokenizer = KINDS[entry["kind"]](section(entry["offset"], entry["size"]).tobytes())
     tokenizer.bos_id, tokenizer.eos_id = (valid_id(entry[key], tokenizer) for key in ("bos_id", "eos_id"))
     tokenizer.adds_bos = bool(entry["adds_bos"])
+    named = entry.get("named_tokens", {})
+    tokenizer.named_tokens = {name: None if text is None else str(text) for name, text in named.items()}
     stop_ids = valid_ids(header["stop_ids"], tokenizer)
     kind = f"llamapy version {VERSION}"
     return Checkpoint(kind, [path], config, tensors, tokenizer, stop_ids, dict(header["metadata"]))
@@ -97,7 +99,9 @@ def write(source: Checkpoint) -> list[Part]:
         }
         parts += [Part.of(bytes(offset - size)), *kernel_order(tensor)]
         size = offset + tensor.format.nbytes(tensor.shape)
-    settings = {key: getattr(tokenizer, key) for key in ("kind", "bos_id", "eos_id", "adds_bos")}
+    settings = {
+        key: getattr(tokenizer, key) for key in ("kind", "bos_id", "eos_id", "adds_bos", "named_tokens")
+    }
     header = {
         "config": asdict(source.config),
         "stop_ids": source.stop_ids,

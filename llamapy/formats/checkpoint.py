@@ -83,10 +83,16 @@ class Checkpoint:
     def __post_init__(self) -> None:
         """Kernels check no bounds, so no checkpoint exists whose parts disagree."""
         check_tensors(self.config, self.tensors)
+        if scaling := self.config.rope_scaling:
+            self.config = replace(self.config, seq_len=scaling.stretched(self.config.seq_len))
         self.tensors = {name: self.tensors[name] for name, _ in tensor_shapes(self.config)}
         tokens, rows = self.tokenizer.vocab_size, self.config.vocab_size
         if not 0 < tokens <= rows:
             raise Error(f"wrong tokenizer: it has {tokens} tokens, but the model has {rows}")
+        ends = [self.tokenizer.named_tokens.get(name) for name in ("bos_token", "eos_token")]
+        for spelling in self.tokenizer.unembedded:
+            if spelling in ends or spelling in str(self.metadata.get("chat_template")):
+                raise Error(f"prompts or replies need {spelling!r:.60}, but the embedding has no row for it")
 
     def ending_ids(self) -> list[int]:
         """Where generation stops: at the file's `stop_ids`, and at the tokens that are spelled as an end."""

@@ -18,7 +18,7 @@ from .hf.settings import supported_family
 
 _SMALL_FILES = ["config.json", "generation_config.json", "params.json", "adapter_config.json"]
 _SMALL_FILES += ["tokenizer.json", "tokenizer.model", "tokenizer_config.json", "added_tokens.json"]
-_SMALL_FILES += ["chat_template.jinja"]
+_SMALL_FILES += ["special_tokens_map.json", "chat_template.jinja", "additional_chat_templates/*.jinja"]
 # A repository often has the same weights in several forms. The first that it has is enough.
 _WEIGHTS = [
     ["model*.safetensors", "model.safetensors.index.json"],

@@ -18,7 +18,8 @@ def is_tokenizer(head: bytes) -> bool:
     return bool(marked) and not head.startswith(b"LLAMAPY")
 
 
-def read_tokenizer(path: Path) -> Tokenizer:
+def read_tokenizer(path: Path, rows: int = 0) -> Tokenizer:
+    """`rows` are those of the model's embedding, if they are known."""
     with about(path):
         head = read_head(path)
         if head.startswith(header.MAGIC):
@@ -32,7 +33,8 @@ def read_tokenizer(path: Path) -> Tokenizer:
         if head[2:4] == b"\0\0":  # the length of the longest piece, as a 32-bit integer
             return TokenizerBin(path.read_bytes())
         if re.match(rb'(\xef\xbb\xbf)?\s*\{\s*"', head):
-            return HuggingFaceTokenizer(path.read_bytes())
+            tokenizer = HuggingFaceTokenizer(path.read_bytes())
+            return tokenizer.fitted_to(rows) if rows else tokenizer
         if _TIKTOKEN.match(head):
             raise Error(
                 "this is a tiktoken vocabulary, as Llama 3's is; give the model's tokenizer.json with -z"
@@ -51,7 +53,7 @@ def fitting_tokenizer(paths: list[Path], vocab_size: int) -> Tokenizer:
     problems = []
     for path in paths:
         try:
-            tokenizer = read_tokenizer(path)
+            tokenizer = read_tokenizer(path, vocab_size)
             with about(path):
                 if not 0.9 * vocab_size <= tokenizer.vocab_size <= vocab_size:
                     raise Error(

@@ -27,6 +27,7 @@ class Tokenizer(ABC):
     eos_id: int | None = None
     adds_bos: bool = True  # prompts start with BOS
     adds_space: bool = True  # encoding puts a space before the text, and decoding takes it off
+    unembedded: tuple[str, ...] = ()  # added tokens that were left out, since the model has no rows for them
     reads_control_tokens: ClassVar[bool] = True  # `encode` can find them in a text
 
     def __init__(self, data: bytes) -> None:

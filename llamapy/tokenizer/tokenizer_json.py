@@ -45,11 +45,14 @@ _MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
 _ADD_SPACE = {"type": "Prepend", "prepend": "▁"}
 
 
-def serialize(vocabulary: Vocabulary) -> bytes:
+def serialize(vocabulary: Vocabulary, space_after_special: bool = True) -> bytes:
     ids = {spelling: token for token, spelling in enumerate(vocabulary.spellings)}
     if len(ids) < len(vocabulary.spellings):
         raise Error("the vocabulary has two tokens of the same spelling")
     content = _scored_pipeline(vocabulary) if vocabulary.split is None else _byte_level_pipeline(vocabulary)
+    if vocabulary.adds_space and not space_after_special:
+        only_first = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": False}
+        content |= {"normalizer": None, "pre_tokenizer": only_first}
     content["model"] |= {"type": "BPE", "vocab": ids}
     plain = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
     content["added_tokens"] = [
@@ -104,9 +107,7 @@ def describe(content: dict[str, Any], spellings: list[str], byte_level: bool) ->
     for added in content["added_tokens"]:
         types[added["id"]] = int(TokenType.CONTROL if added["special"] else TokenType.ADDED)
         if added["lstrip"] or added["rstrip"]:
-            notice(
-                f"the converted tokenizer keeps the spaces around {added['content']}, which the source drops"
-            )
+            notice(f"llama.cpp keeps the spaces around {added['content']}, which the source drops")
     vocabulary = Vocabulary([spelling or f"[PAD{token}]" for token, spelling in enumerate(spellings)], types)
     normalizers, cutters = _steps(content["normalizer"]), _steps(content["pre_tokenizer"])
     if {"type": "NFC"} in normalizers:  # Qwen's. No GGUF file has it, and typed text is composed already
@@ -128,14 +129,19 @@ def describe(content: dict[str, Any], spellings: list[str], byte_level: bool) ->
 
     if others := [step["type"] for step in cutters if step["type"] != "Metaspace"]:
         raise Error(f"the tokenizer's pre-tokenizer {others[0]}")
-    ranks = {"".join(merge): rank for rank, merge in reversed(list(enumerate(model["merges"])))}
-    vocabulary.scores = [-float(ranks.get(spelling, len(model["merges"]))) for spelling in spellings]
+    vocabulary.scores = scores_from_merges(spellings, list(map("".join, model["merges"])))
     vocabulary.adds_space = _ADD_SPACE in normalizers or any(s["prepend_scheme"] != "never" for s in cutters)
     bytes_spelled = set(BYTE_SPELLINGS)
     for token, spelling in enumerate(spellings):
         if spelling in bytes_spelled or spelling == model["unk_token"]:
             types[token] = int(TokenType.BYTE if spelling in bytes_spelled else TokenType.UNKNOWN)
     return vocabulary
+
+
+def scores_from_merges(spellings: list[str], merged: list[str]) -> list[float]:
+    """`merged` is what each merge makes, in order. The earlier a piece is made, the better it scores."""
+    ranks = {piece: rank for rank, piece in reversed(list(enumerate(merged)))}
+    return [-float(ranks.get(spelling, len(merged))) for spelling in spellings]
 
 
 def _steps(stage: dict[str, Any] | None) -> list[dict[str, Any]]:

@@ -108,8 +108,19 @@ class HuggingFaceTokenizer(Tokenizer):
         self.bos_id = probe.ids[0] if self.adds_bos else None
 
     @classmethod
-    def of(cls, vocabulary: Vocabulary) -> HuggingFaceTokenizer:
-        return cls(tokenizer_json.serialize(vocabulary))
+    def of(cls, vocabulary: Vocabulary, space_after_special: bool = True) -> HuggingFaceTokenizer:
+        return cls(tokenizer_json.serialize(vocabulary, space_after_special))
+
+    def fitted_to(self, rows: int) -> HuggingFaceTokenizer:
+        """Without the added tokens from `rows` on. A pad token is often added without a row."""
+        added, spare = self._library.get_added_tokens_decoder(), range(rows, self.vocab_size)
+        if not (spare and all(token in added for token in spare)):
+            return self
+        content = json.loads(self._library.to_str())
+        content["added_tokens"] = [entry for entry in content["added_tokens"] if entry["id"] < rows]
+        fitted = HuggingFaceTokenizer(json.dumps(content, ensure_ascii=False).encode())
+        fitted.unembedded = tuple(map(self.spelling, spare))
+        return fitted
 
     def token_id(self, spelling: str) -> int | None:
         return self._library.token_to_id(spelling)

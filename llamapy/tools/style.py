@@ -8,7 +8,6 @@ from functools import cached_property, lru_cache
 from itertools import product
 from typing import Any
 
-from ..errors import Error
 from ..template import ChatTemplate
 from ..tokenizer import Tokenizer
 from ..tokenizer.base import any_of
@@ -73,7 +72,4 @@ def _render(template: ChatTemplate, reply: dict[str, Any]) -> str:
     parameters = {"type": "object", "properties": {}}
     tool = {"type": "function", "function": {"name": _OFFERED, "description": "", "parameters": parameters}}
     messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", **reply}]
-    try:
-        return template.render(messages, {"tools": [tool], "add_generation_prompt": False})
-    except Error:
-        return ""
+    return template.try_render(messages, {"tools": [tool], "add_generation_prompt": False})

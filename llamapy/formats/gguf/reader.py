@@ -116,6 +116,9 @@ def _metadata(keys: dict[str, Any]) -> dict[str, Any]:
     metadata: dict[str, Any] = {"origin": "gguf"}
     with suppress(KeyError, TypeError, ValueError):  # the key is ours, and optional
         metadata |= parse_json(keys[METADATA])
+    if sampling := settings.read_sampling(keys):
+        stored = metadata.get("generation_config")
+        metadata["generation_config"] = (stored if isinstance(stored, dict) else {}) | sampling
     named = [
         {"name": key.removeprefix(TEMPLATE).lstrip(".") or "default", "template": template}
         for key, template in keys.items()

@@ -27,6 +27,8 @@ _FIELDS = {
     "attention.layer_norm_rms_epsilon": "norm_epsilon",
     "attention.sliding_window": "sliding_window",
 }
+_SAMPLING = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}
+_SAMPLING |= {name: name for name in ("top_k", "top_p", "min_p")}
 _HEAD_SIZES = "attention.value_length", "rope.dimension_count"
 # Keys with the only value of each that the forward pass computes.
 _FIXED = {
@@ -87,7 +89,7 @@ def _read_scaling(own: dict[str, Any], config: Config, table: StoredTensor | Non
             given.get("yarn_beta_slow", YARN_TURNS[0]),
             given.get("yarn_beta_fast", YARN_TURNS[1]),
             bool(given.get("yarn_truncate", True)),
-            scaling.magnitude * given.get("yarn_attn_factor", yarn_magnitude(factor)),
+            scaling.magnitude * yarn_magnitude(factor),  # llama.cpp does not read `yarn_attn_factor`
         )
     if not table:
         return None if scaling == RopeScaling("linear") else scaling
@@ -95,6 +97,12 @@ def _read_scaling(own: dict[str, Any], config: Config, table: StoredTensor | Non
         raise Error(f"the tensor {ROPE_TABLE} is {table.shape}, but the head size is {config.head_size}")
     divisors = table.values(0, table.shape[0]).ravel() * scaling.divisors(config.rope_theta, config.head_size)
     return RopeScaling.from_table(divisors, config.rope_theta, scaling.magnitude)
+
+
+def read_sampling(keys: dict[str, Any]) -> dict[str, Any]:
+    """The makers' defaults, as a `generation_config` has them. To llama.cpp, a negative one means 0."""
+    given = {ours: _tidy(keys.get(f"general.sampling.{key}")) for key, ours in _SAMPLING.items()}
+    return {name: max(value, 0) for name, value in given.items() if type(value) in (int, float)}
 
 
 def _tidy(value: Any) -> Any:

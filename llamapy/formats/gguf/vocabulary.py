@@ -1,20 +1,46 @@
 """Between a tokenizer and GGUF's `tokenizer.ggml.` keys."""
 
+import json
+from contextlib import suppress
 from typing import Any
 
 from ...errors import Error
+from ...nesting import parse_json
 from ...progress import notice
 from ...tokenizer import HuggingFaceTokenizer, Tokenizer, TokenType, TypedBPE, Vocabulary
-from ...tokenizer.tokenizer_json import SPLITS
+from ...tokenizer.tokenizer_json import SPLITS, scores_from_merges
+from ...tokenizer.vocabulary import SPECIAL
 from ..checkpoint import valid_id, valid_ids
 
 PREFIX = "tokenizer.ggml."
 _STOP_IDS = "llamapy.stop_ids"  # GGUF's own keys have room for three
+_WHOLE = "tokenizer.huggingface.json"  # the source's own file, where the other keys would give other ids
+_NAMED = "llamapy.named_tokens"
+_ROLES = {
+    "unk_token": "unknown",
+    "pad_token": "padding",
+    "sep_token": "seperator",
+    "mask_token": "mask",
+}  # sic
 _REMEDY = "name the model's own tokenizer file with -z"
 
 
 def read_tokenizer(keys: dict[str, Any]) -> Tokenizer:
     vocabulary = _vocabulary({key.removeprefix(PREFIX): value for key, value in keys.items()})
+    tokenizer = _tokenizer_of(vocabulary)
+    if isinstance(whole := keys.get(_WHOLE), str):
+        exact = HuggingFaceTokenizer(whole.encode())
+        if exact.vocab_size == tokenizer.vocab_size:  # or someone has edited the other keys since
+            exact.adds_bos, exact.bos_id, exact.eos_id = (
+                tokenizer.adds_bos,
+                tokenizer.bos_id,
+                tokenizer.eos_id,
+            )
+            tokenizer = exact
+    return with_special_tokens(tokenizer, keys)
+
+
+def _tokenizer_of(vocabulary: Vocabulary) -> Tokenizer:
     tokenizer: Tokenizer
     if vocabulary.split:
         tokenizer = HuggingFaceTokenizer.of(vocabulary)
@@ -22,7 +48,7 @@ def read_tokenizer(keys: dict[str, Any]) -> Tokenizer:
     else:
         tokenizer = TypedBPE.of(vocabulary)
         tokenizer.bos_id, tokenizer.eos_id = valid_id(1, tokenizer), valid_id(2, tokenizer)
-    return with_special_tokens(tokenizer, keys)
+    return tokenizer
 
 
 def _vocabulary(keys: dict[str, Any]) -> Vocabulary:
@@ -53,7 +79,10 @@ def _vocabulary(keys: dict[str, Any]) -> Vocabulary:
     vocabulary.adds_space = bool(keys.get("add_space_prefix", True))
     merged = [scores[token] for piece, token in vocabulary.ids(TokenType.NORMAL).items() if len(piece) > 1]
     if len(set(merged)) == 1 < len(merged):
-        raise Error(f"the tokenizer's scores are all equal, so its merge order is lost; {_REMEDY}")
+        if "merges" not in keys:
+            raise Error(f"the tokenizer's scores are all equal, so its merge order is lost; {_REMEDY}")
+        pieces = [merge.replace(" ", "") for merge in array("merges", str)]
+        vocabulary.scores = scores_from_merges(vocabulary.spellings, pieces)
     return vocabulary
 
 
@@ -61,6 +90,11 @@ def with_special_tokens(tokenizer: Tokenizer, keys: dict[str, Any]) -> Tokenizer
     tokenizer.bos_id = valid_id(keys.get(PREFIX + "bos_token_id", tokenizer.bos_id), tokenizer)
     tokenizer.eos_id = valid_id(keys.get(PREFIX + "eos_token_id", tokenizer.eos_id), tokenizer)
     tokenizer.adds_bos = bool(keys.get(PREFIX + "add_bos_token", tokenizer.adds_bos))
+    with suppress(KeyError, TypeError, ValueError, AttributeError):  # the key is ours, and optional
+        tokenizer.named_tokens = {name: text and str(text) for name, text in parse_json(keys[_NAMED]).items()}
+    for name, role in _ROLES.items():
+        if (token := valid_id(keys.get(f"{PREFIX}{role}_token_id"), tokenizer)) is not None:
+            tokenizer.named_tokens.setdefault(name, tokenizer.spelling(token))
     if keys.get(PREFIX + "add_eos_token"):
         notice("add_eos_token is not applied: a prompt is there to be continued")
     return tokenizer
@@ -73,7 +107,7 @@ def read_stop_ids(tokenizer: Tokenizer, keys: dict[str, Any]) -> list[int]:
     return valid_ids([tokenizer.eos_id, *ends, *tokenizer.end_ids()], tokenizer)
 
 
-def tokenizer_keys(tokenizer: Tokenizer, stop_ids: list[int], vocab_size: int) -> dict[str, Any]:
+def tokenizer_keys(tokenizer: Tokenizer, stop_ids: list[int], vocab_size: int, chats: bool) -> dict[str, Any]:
     """Raises `Error` with what the file would lose. Keys without a value are not written."""
     vocabulary, spare = tokenizer.vocabulary(), range(tokenizer.vocab_size, vocab_size)
     ends = [token for token in stop_ids if token != tokenizer.eos_id] + [None, None]
@@ -92,4 +126,14 @@ def tokenizer_keys(tokenizer: Tokenizer, stop_ids: list[int], vocab_size: int) -
         "add_bos_token": bool(tokenizer.prefix),
         "add_space_prefix": vocabulary.adds_space,
     }
-    return {PREFIX + key: value for key, value in keys.items()} | {_STOP_IDS: stop_ids}
+    own = {_STOP_IDS: stop_ids, _NAMED: json.dumps(tokenizer.named_tokens)}
+    if isinstance(tokenizer, HuggingFaceTokenizer) and (special := list(vocabulary.ids(*SPECIAL))):
+        probe = "".join(f" a{text}a {text} a{text}{text}\n" for text in special)
+        if _tokenizer_of(vocabulary).encode(probe) != tokenizer.encode(probe):
+            own[_WHOLE] = tokenizer.data.decode("utf-8-sig")
+            # llama.cpp adds the space after every special token, or nowhere. A chat starts with such a token.
+            if chats and not b"".join(map(tokenizer.piece, tokenizer.encode(special[-1] + "a"))).endswith(
+                b" a"
+            ):
+                keys["add_space_prefix"] = False
+    return {PREFIX + key: value for key, value in keys.items()} | own

@@ -24,7 +24,9 @@ def write(source: Checkpoint) -> list[Part]:
     config, metadata = source.config, dict(source.metadata)
     try:
         architecture, keys, table = settings.config_keys(config)
-        keys |= vocabulary.tokenizer_keys(source.tokenizer, source.stop_ids, config.vocab_size)
+        keys |= vocabulary.tokenizer_keys(
+            source.tokenizer, source.stop_ids, config.vocab_size, bool(metadata.get("chat_template"))
+        )
     except Error as error:
         raise Error(f"GGUF cannot hold {error}. Use --format bin") from None
     keys |= _template_keys(metadata.pop("chat_template", None)) | {METADATA: json.dumps(metadata)}

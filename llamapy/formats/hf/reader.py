@@ -20,6 +20,7 @@ from .tokenizer import read_tokenizer
 # In order of preference; each is whole, or in shards with an index.
 WEIGHT_FILES = "model.safetensors", "pytorch_model.bin"
 ORIGIN = "llamapy_origin"  # in config.json
+NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
 _FORMATS = {"F32": F32, "F16": F16, "BF16": BF16}
 
 
@@ -63,9 +64,7 @@ def read(folder: Path, tokenizer_path: Path | None, member: Path | None = None) 
         *_as_list(settings.get("eos_token_id")),
         *_as_list(generation.get("eos_token_id")),
     ]
-    template = read_text(folder / "chat_template.jinja") or read_json(folder / "tokenizer_config.json").get(
-        "chat_template"
-    )
+    template = _chat_template(folder)
     metadata = {
         "origin": settings.get(ORIGIN, "huggingface"),
         "chat_template": template,
@@ -74,6 +73,16 @@ def read(folder: Path, tokenizer_path: Path | None, member: Path | None = None) 
     return Checkpoint(
         "Hugging Face folder", files, config, tensors, tokenizer, valid_ids(ends, tokenizer), metadata
     )
+
+
+def _chat_template(folder: Path) -> Any:
+    """One, or a list of named ones. Files count before the settings, as in transformers."""
+    files = {"default": folder / "chat_template.jinja"}
+    files |= {file.stem: file for file in sorted(folder.glob(NAMED_TEMPLATES))}
+    named = [{"name": name, "template": text} for name, file in files.items() if (text := read_text(file))]
+    if [entry["name"] for entry in named] == ["default"]:
+        return named[0]["template"]
+    return named or read_json(folder / "tokenizer_config.json").get("chat_template")
 
 
 def _weight_files(folder: Path, member: Path | None) -> list[Path]:

@@ -51,7 +51,9 @@ _SCALING_KEYS = {
         "attention_factor",
         "mscale",
         "mscale_all_dim",
-        "finetuned",
+        "finetuned",  # transformers ignores these three
+        "attn_factor",
+        "yarn_attn_factor",
     },
 }
 

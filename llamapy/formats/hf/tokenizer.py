@@ -21,6 +21,8 @@ from ..diagnose import about, check_settings, read_json
 
 def read_tokenizer(folder: Path, given: Path | None = None, vocab_size: int = 0) -> Tokenizer:
     settings, model_settings = read_json(folder / "tokenizer_config.json"), read_json(folder / "config.json")
+    if "added_tokens_decoder" not in settings:  # an older folder
+        settings |= read_json(folder / "special_tokens_map.json")
     found = [
         folder / name for name in ("tokenizer.json", "tokenizer.model") if os.path.lexists(folder / name)
     ]
@@ -29,31 +31,47 @@ def read_tokenizer(folder: Path, given: Path | None = None, vocab_size: int = 0)
     tokenizer = (
         tokenizer_files.fitting_tokenizer([given], vocab_size)
         if given
-        else tokenizer_files.read_tokenizer(found[0])
+        else tokenizer_files.read_tokenizer(found[0], vocab_size)
     )
+    is_json = isinstance(tokenizer, HuggingFaceTokenizer)
     if isinstance(tokenizer, SentencePieceTokenizer):
         with about(folder / "tokenizer_config.json"):
-            tokenizer = _with_added_tokens(tokenizer, settings, read_json(folder / "added_tokens.json"))
+            tokenizer = _with_added_tokens(
+                tokenizer, settings, read_json(folder / "added_tokens.json"), vocab_size
+            )
+    named = _named_tokens(settings)
 
     def special(name: str, default: int | None) -> int | None:
-        spelling = settings.get(name)
-        spelling = spelling.get("content") if isinstance(spelling, dict) else spelling
-        token = tokenizer.token_id(spelling) if isinstance(spelling, str) else default
+        token = default if (spelling := named.get(name)) is None else tokenizer.token_id(spelling)
         return valid_id(model_settings.get(f"{name}_id") if token is None else token, tokenizer)
 
     tokenizer.eos_id = special("eos_token", tokenizer.eos_id)
-    if not isinstance(tokenizer, HuggingFaceTokenizer):
+    if not is_json:
         tokenizer.adds_bos = bool(settings.get("add_bos_token", True))
-    if not (isinstance(tokenizer, HuggingFaceTokenizer) and tokenizer.adds_bos):  # whose file names it
+    if not (is_json and tokenizer.adds_bos):  # whose file names it
         tokenizer.bos_id = special("bos_token", tokenizer.bos_id)
     if bool(settings.get("add_bos_token", tokenizer.adds_bos)) != tokenizer.adds_bos:
         notice("tokenizer.json contradicts add_bos_token, and counts, as it does in transformers 5")
     if settings.get("add_eos_token"):
         notice("add_eos_token is not applied: a prompt is there to be continued")
+    tokenizer.named_tokens = named
     return tokenizer
 
 
-def _with_added_tokens(tokenizer: Tokenizer, settings: dict[str, Any], listed: dict[str, Any]) -> Tokenizer:
+def _named_tokens(settings: dict[str, Any]) -> dict[str, str | None]:
+    """Such as `pad_token`. A null says that there is none, whatever id `config.json` has."""
+    extra = settings.get("extra_special_tokens")
+    given = {key: value for key, value in settings.items() if key.endswith("_token")}
+    given |= extra if isinstance(extra, dict) else {}
+    spelled = {
+        name: value.get("content") if isinstance(value, dict) else value for name, value in given.items()
+    }
+    return {name: text for name, text in spelled.items() if isinstance(text, str | None)}
+
+
+def _with_added_tokens(
+    tokenizer: Tokenizer, settings: dict[str, Any], listed: dict[str, Any], rows: int
+) -> Tokenizer:
     """A fine-tune's own tokens follow those of `tokenizer.model`."""
     with check_settings(settings):
         added = {int(token): {"content": spelling, "special": True} for spelling, token in listed.items()}
@@ -64,6 +82,8 @@ def _with_added_tokens(tokenizer: Tokenizer, settings: dict[str, Any], listed: d
         new = [
             (token, str(added[token]["content"])) for token in sorted(added) if token >= tokenizer.vocab_size
         ]
+    tokenizer.unembedded = tuple(spelling for token, spelling in new if 0 < rows <= token)
+    new = new[: len(new) - len(tokenizer.unembedded)]
     if not new:
         return tokenizer
     if new[-1][0] != tokenizer.vocab_size + len(new) - 1:
@@ -77,7 +97,9 @@ def _with_added_tokens(tokenizer: Tokenizer, settings: dict[str, Any], listed: d
         TokenType.CONTROL if added[token].get("special") else TokenType.ADDED for token, _ in new
     ]
     vocabulary.scores = (vocabulary.scores or []) + [0.0] * len(new)
-    extended = TypedBPE.of(vocabulary)
+    legacy = settings.get("legacy") is not False  # transformers' word for a space after each special token
+    extended = TypedBPE.of(vocabulary) if legacy else HuggingFaceTokenizer.of(vocabulary, False)
+    extended.unembedded = tokenizer.unembedded
     extended.bos_id, extended.eos_id = tokenizer.bos_id, tokenizer.eos_id
     return extended
 
@@ -102,5 +124,10 @@ def tokenizer_contents(tokenizer: Tokenizer) -> dict[str, Any]:
             special_tokens=[bos] * adds_bos,
         )
         data = library.to_str().encode()
-    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "add_bos_token": adds_bos} | spellings
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "add_bos_token": adds_bos}
+    settings |= spellings | {
+        name: text
+        for name, text in tokenizer.named_tokens.items()
+        if text is None or tokenizer.token_id(text) is not None
+    }
     return {"tokenizer.json": data, "tokenizer_config.json": settings}

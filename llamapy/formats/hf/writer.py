@@ -9,7 +9,7 @@ from ...errors import Error
 from ...files import Part
 from ..checkpoint import Checkpoint, StoredTensor
 from ..naming import HUGGING_FACE
-from .reader import ORIGIN
+from .reader import NAMED_TEMPLATES, ORIGIN
 from .settings import config_json
 from .tokenizer import tokenizer_contents
 
@@ -17,6 +17,7 @@ _DTYPES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}
 # We write none of these, and a reader would take them for part of the model.
 _STRAYS = (
     "chat_template.jinja",
+    NAMED_TEMPLATES,
     "special_tokens_map.json",
     "added_tokens.json",
     "tokenizer.model",
