@@ -20,7 +20,7 @@ from .errors import Error
 
 MAX_SECONDS = 3  # of CPU time, so that a busy machine refuses no more than an idle one
 MAX_BYTES = 1 << 30
-ORPHAN_SECONDS = 600  # after which a helper gives up by itself, should its parent have been killed
+ORPHAN_SECONDS = 30  # after which a helper gives up by itself, should its parent have been killed
 
 
 class Failed(Error):

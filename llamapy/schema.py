@@ -2,14 +2,16 @@
 
 import json
 from collections.abc import Iterable, Mapping
-from itertools import chain
+from functools import lru_cache
 from operator import length_hint
 from typing import Any
 
 import numpy as np
 
 from .errors import Error
-from .nesting import check_nesting
+from .isolation import Failed, call_isolated
+from .nesting import check_nesting, levels
+from .schema_rewriting import rewritten
 from .tokenizer import Tokenizer
 
 # On one line, as `json.dumps` writes: given a choice of white space, a small model may write nothing else.
@@ -26,10 +28,11 @@ def json_rule(schema: Mapping[str, Any]) -> str:
     try:
         check_nesting(schema)
         settings = _STYLE | schema.get("x-guidance", {}) | _STRICT
-        rule = "%json " + json.dumps({**schema, "x-guidance": settings}, allow_nan=False)
+        plain = json.loads(json.dumps(dict(schema), allow_nan=False))
+        rule = "%json " + json.dumps(rewritten(plain) | {"x-guidance": settings})
     except (TypeError, ValueError) as error:
         raise Error(f"the JSON schema is not valid JSON ({error})") from None
-    if _deepest_recursion(schema) > DEEPEST:
+    if _deepest_recursion(plain) > DEEPEST:
         raise Error("the JSON schema has too many references or properties; make it smaller")
     return rule
 
@@ -37,10 +40,8 @@ def json_rule(schema: Mapping[str, Any]) -> str:
 def _deepest_recursion(schema: Mapping[str, Any]) -> float:
     """At most: a chain of references goes to each target once, from the deepest place that refers to it."""
     deepest: dict[tuple[str, int], int] = {}
-    level: list[Any] = [schema]
-    depth, properties, rebased = 0, 0, False
-    while level:
-        depth += 1
+    properties, rebased = 0, False
+    for depth, level in enumerate(levels(schema), 1):
         objects = [value for value in level if isinstance(value, Mapping)]
         # Below a part with an id of its own, references that read the same may have different targets.
         rebased |= depth > 1 and any(isinstance(one.get("$id", one.get("id")), str) for one in objects)
@@ -49,8 +50,6 @@ def _deepest_recursion(schema: Mapping[str, Any]) -> float:
         properties += sum(
             max(length_hint(one.get(key)) for key in ("properties", "required")) for one in objects
         )
-        lists = [value for value in level if isinstance(value, list | tuple)]
-        level = list(chain(*lists, *(one.values() for one in objects)))
     return sum(deepest.values()) + properties / PROPERTIES_PER_LEVEL
 
 
@@ -81,9 +80,18 @@ class Schemas:
         return tokens or self._tokenizer.byte_tokens(text.encode())
 
     def constraint(self, grammar: str) -> Constraint:
-        from llguidance import LLMatcher
+        from .matcher import new_matcher
 
-        return Constraint(LLMatcher(self._vocabulary, LLMatcher.grammar_from_lark(grammar), log_level=0))
+        _check_cost(grammar)
+        return Constraint(new_matcher(self._vocabulary, grammar))
+
+
+@lru_cache(maxsize=32)
+def _check_cost(grammar: str) -> None:
+    try:
+        call_isolated("matcher", "try_compiling", grammar)
+    except Failed as error:
+        raise Error(f"the JSON schema is too costly to compile: {error}; make it simpler") from None
 
 
 class Constraint:
@@ -106,6 +114,7 @@ class Constraint:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            cause = self._matcher.get_error().splitlines()[0]
+            cause, *more = self._matcher.get_error().splitlines()
+            cause += "".join(line.removeprefix("error:") for line in more if line.startswith("error:"))
             cause = cause.rpartition("failed to compile JSON schema: ")[2]  # after its place in our grammar
             raise Error(f"the JSON schema cannot be followed: {cause:.300}")
