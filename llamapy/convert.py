@@ -73,7 +73,7 @@ def converted(source: Checkpoint, formats: dict[str, Format]) -> Checkpoint:
         tensors[name] = StoredTensor(
             tensor.shape, format, partial(read, name), tensor.tiled if kept else None
         )
-    if source.mapped and source.has_checksum and not checksum_fits(source.mapped.data):
+    if source.checksummed is not None and not checksum_fits(source.checksummed):
         raise Error(f"{source.files[0]}: the file is damaged, as its checksum shows; get or export it again")
     return replace(source, tensors=tensors)
 

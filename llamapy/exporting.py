@@ -11,7 +11,7 @@ from xxhash import xxh3_128
 from .calibration import Calibration, Calibrator
 from .convert import choose_formats, converted, made_in_order
 from .errors import Error
-from .files import CHECKSUM, Part, nearest_folder, write_atomically
+from .files import CHECKSUM, CHECKSUM_START, Part, nearest_folder, write_atomically
 from .formats.checkpoint import Checkpoint
 from .formats.diagnose import about
 from .formats.locate import PathLike, open_checkpoint
@@ -104,6 +104,8 @@ def _write(
         checksum = xxh3_128()
         with closing(made_in_order(parts)) as made:
             for part, chunk in zip(parts, made, strict=True):
+                if part is CHECKSUM_START:
+                    checksum.reset()
                 yield memoryview(checksum.digest()) if part is CHECKSUM else chunk.data
                 checksum.update(chunk.data)
                 done += len(chunk)

@@ -34,12 +34,13 @@ class Part(NamedTuple):
         return cls(len(data), lambda: np.frombuffer(data, np.uint8))
 
 
-CHECKSUM = Part.of(bytes(16))  # stands for the XXH3-128 of all the parts before it
+# The second stands for the XXH3-128 of the parts between the two.
+CHECKSUM_START, CHECKSUM = Part.of(b""), Part.of(bytes(16))
 
 
-def checksum_fits(file: np.ndarray) -> bool:
-    """For the bytes of a file that ends with its `CHECKSUM`."""
-    body, checksum = np.split(file, [-CHECKSUM.size])
+def checksum_fits(data: np.ndarray) -> bool:
+    """For bytes that end with their `CHECKSUM`."""
+    body, checksum = np.split(data, [-CHECKSUM.size])
     return xxh3_128_digest(body.data) == checksum.tobytes()
 
 

@@ -9,6 +9,7 @@ import mmap
 import os
 import signal
 import sys
+import threading
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
@@ -69,14 +70,18 @@ def _catch_sigbus() -> Callable[[int], None] | None:
     libc.signal.argtypes = ctypes.c_int, ctypes.c_void_p
     libc.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long
 
+    answered: set[tuple[int, int, Stamp]] = set()  # (thread, address, stamp): several threads fault at once
+
     @ctypes.CFUNCTYPE(None, ctypes.c_int)
     def handler(_: int) -> None:
         """Put zeros in a changed file's place. The read that failed is then tried again."""
+        thread, mappings = threading.get_ident(), _mappings.copy().items()
         changed = {
-            at: was.size for at, (file, was) in _mappings.copy().items() if was and Stamp.of(file) != was
-        }
-        for address, size in changed.items():
-            libc.mmap(address, size, mmap.PROT_READ, mmap.MAP_PRIVATE | mmap.MAP_ANON | _MAP_FIXED, -1, 0)
+            (thread, at, was) for at, (file, was) in mappings if was and Stamp.of(file) != was
+        } - answered
+        answered.update(changed)
+        for _, address, was in changed:
+            libc.mmap(address, was.size, mmap.PROT_READ, mmap.MAP_PRIVATE | mmap.MAP_ANON | _MAP_FIXED, -1, 0)
         if not changed:  # the fault has another cause, and ends the process as it would without us
             libc.signal(signal.SIGBUS, None)
             signal.raise_signal(signal.SIGBUS)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import Error
-from ..files import CHECKSUM, Part
+from ..files import CHECKSUM, CHECKSUM_START, Part
 from ..mapping import MappedFile
 from ..model import Config
 from ..nesting import parse_json
@@ -45,7 +45,8 @@ def read(path: Path, head: bytes, tokenizer_path: Path | None) -> Checkpoint:
         header = parse_json(file[PREFIX.size :][:length].tobytes())
         check_size(path, start + header["size"])
         checkpoint = _checkpoint(path, header, file[start:], tokenizer_path)
-        return replace(checkpoint, mapped=mapped, has_checksum="checksum" in header)
+        checksummed = file[start + header["checksum_from"] :] if "checksum_from" in header else None
+        return replace(checkpoint, mapped=mapped, checksummed=checksummed)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise Error(f"the header is damaged ({type(error).__name__}: {str(error)[:80]})") from None
 
@@ -87,7 +88,7 @@ def _checkpoint(
 
 def write(source: Checkpoint) -> list[Part]:
     tokenizer, entries = source.tokenizer, {}
-    parts, size = [Part.of(tokenizer.data)], len(tokenizer.data)
+    parts, size = [Part.of(tokenizer.data), CHECKSUM_START], len(tokenizer.data)
     for name, tensor in source.tensors.items():
         offset = padded(size, ALIGNMENT)
         layout = LAYOUTS[len(tensor.shape)]
@@ -108,7 +109,7 @@ def write(source: Checkpoint) -> list[Part]:
         "metadata": source.metadata,
         "tokenizer": settings | {"offset": 0, "size": len(tokenizer.data)},
         "tensors": entries,
-        "checksum": "xxh3-128",
+        "checksum_from": len(tokenizer.data),
         "size": size + CHECKSUM.size,
     }
     text = json.dumps(header).encode()

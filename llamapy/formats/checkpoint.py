@@ -78,7 +78,7 @@ class Checkpoint:
     # Not used by generation, but part of the model: it must survive a conversion.
     metadata: dict[str, Any] = field(default_factory=dict)
     mapped: MappedFile | None = None  # the file, if kernels read the weights from it in place
-    has_checksum: bool = False  # at the end of that file
+    checksummed: np.ndarray | None = None  # that file's weights, and their checksum after them
 
     def __post_init__(self) -> None:
         """Kernels check no bounds, so no checkpoint exists whose parts disagree."""

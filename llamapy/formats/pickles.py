@@ -21,13 +21,17 @@ def load(path: Path) -> dict[Any, Any]:
         head = read_head(path)
         if not is_pickle(head):
             raise Error(f"this is not a PyTorch file: it starts with {head[:40]!r}")
-        zipped = head.startswith(b"PK")
-        if zipped and not zipfile.is_zipfile(path):
+        if not head.startswith(b"PK"):
+            raise Error(
+                "this is a bare pickle, as from before torch 1.6, and could run code;"
+                " if you trust it, load it in torch and save it again"
+            )
+        if not zipfile.is_zipfile(path):
             raise Error("the file is truncated; download it again")
         torch = _torch()
         try:
             with warnings.catch_warnings(action="ignore"):
-                content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipped)
+                content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
         except Exception as error:  # a damaged pickle can raise anything
             if needed := re.search(r"GLOBAL (\S+)", str(error)):
                 raise Error(
