@@ -3,6 +3,7 @@
 import io
 import json
 import random
+import re
 import shutil
 import struct
 import subprocess
@@ -173,6 +174,51 @@ def build_llama_2(folder, **settings):
     return folder
 
 
+def add_tokens(folder, plain=(), special=()):
+    import tokenizers
+
+    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_special_tokens(list(special))
+    tokenizer.add_tokens(list(plain))
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return tokenizer
+
+
+def build_tuned_llama_2(folder, style):
+    """With two added tokens, and one of the ways in which `tokenizer.json` puts a space before a text."""
+    import transformers
+
+    build_llama_2(folder, vocab_size=320)
+    content = json.loads(transformers.LlamaTokenizer.from_pretrained(folder).backend_tokenizer.to_str())
+    content["pre_tokenizer"]["prepend_scheme"] = style
+    if style == "normalizer":
+        steps = [
+            {"type": "Prepend", "prepend": "▁"},
+            {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
+        ]
+        content |= {"pre_tokenizer": None, "normalizer": {"type": "Sequence", "normalizers": steps}}
+    (folder / "tokenizer.json").write_text(json.dumps(content))
+    add_tokens(folder, ["zyx"], ["<|turn|>"])
+    return folder
+
+
+def build_parrot(folder, script, template=TEMPLATE, special=()):
+    """A model that says these tokens in order and then ends, whatever it is asked."""
+    from safetensors.numpy import load_file, save_file
+
+    build_hf_model(folder, vocab_size=320, initializer_range=1e-4)
+    tokenizer = add_tokens(folder, [piece for piece in script if piece not in special], special)
+    said, weights = [*map(tokenizer.token_to_id, script), 1], load_file(folder / "model.safetensors")
+    states = np.zeros(320, int)  # how much of the script a token stands at the end of
+    states[said[:-1]] = range(1, len(said))
+    weights["model.embed_tokens.weight"] = np.eye(72, dtype=np.float32)[states]
+    weights["lm_head.weight"] = np.zeros((320, 72), np.float32)
+    weights["lm_head.weight"][said, range(len(said))] = 10
+    save_file(weights, folder / "model.safetensors")
+    (folder / "chat_template.jinja").write_text(template)
+    return folder
+
+
 def with_template(folder, source, template):
     shutil.copytree(source, folder / "m")
     (folder / "m" / "chat_template.jinja").write_text(template, encoding="utf-8")
@@ -181,6 +227,12 @@ def with_template(folder, source, template):
 
 def edit_json(path, **settings):
     path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | settings))
+
+
+def without_checksum(content):
+    """A `.bin` as the first release wrote it, in which damage shows only when the model runs."""
+    key = re.search(rb'"checksum_from": \d+,', content)[0]
+    return content.replace(key, b" " * len(key), 1)
 
 
 def edit_gguf(source, output, keys=(), tensors=lambda tensors: tensors, **options):

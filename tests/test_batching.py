@@ -1,7 +1,9 @@
 """Requests side by side: each gets its own answer, and nothing is computed twice."""
 
 import itertools
+import os
 import random
+import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -179,3 +181,79 @@ def test_ctrl_c_anywhere_in_the_bookkeeping_leaves_nothing_wrong(tiny):
         assert model.generate(prompts, **options) == expected
         assert model.cache.used_pages == 0
         check_pages(model)
+
+
+def test_options_from_an_iterator_apply_to_every_prompt(tiny_chat):
+    model, messages = llamapy.load(tiny_chat), [{"role": "user", "content": "a"}]
+    for call, prompt in (model.generate, "a"), (model.chat, messages):
+        stop = call(prompt, **SEEDED).text[5:7]
+        expected = call(prompt, **SEEDED, stop=stop)
+        assert expected.finish_reason == "stop"
+        assert call([prompt] * 3, **SEEDED, stop=iter([stop])) == [expected] * 3
+
+
+def test_a_salt_shares_whole_pages_and_only_with_its_own(tiny, monkeypatch):
+    monkeypatch.setattr("llamapy.speculation.Price._update", lambda price: setattr(price, "least_chance", 0))
+    model, prompt = llamapy.load(tiny, draft=tiny), random_tokens(90)
+    alone, draft_steps, forward = model.generate(prompt, **SEEDED), [], model._draft.backend.run
+    model._draft.backend.run = lambda: draft_steps.append(model._draft._batch.chunks[0].start) or forward()
+    for salt, cached in ("a", 0), ("a", 64), ("b", 0), ("", 0), ("", 64), (None, 89):
+        draft_steps.clear()
+        done = model.generate(prompt, **SEEDED, cache_salt=salt)
+        assert (done, done.cached_tokens) == (alone, cached)
+        assert salt is None or draft_steps[0] == cached
+    for same in range(30, 70):
+        guess = [*prompt[:same], 299, 299]
+        assert model.generate(guess, 1, cache_salt="a").cached_tokens == same // 32 * 32
+
+
+def test_a_later_caller_does_not_wait_for_all_of_a_long_list(tiny):
+    model, prompts = llamapy.load(tiny), [random_tokens(40, seed=seed) for seed in range(100)]
+    expected, streams = model.generate(prompts, **SEEDED), [model.stream(p, **SEEDED) for p in prompts]
+    for number, stream in enumerate(streams):
+        stream.postpone(number)
+    while not streams[31].tokens:
+        model.engine.step()
+    steps = record_steps(model)
+    assert len(model.generate([5], 3, ignore_eos=True).tokens) == len(steps) == 3
+    check_pages(model)
+    assert [stream.result() for stream in streams] == expected
+
+
+def test_nor_does_the_list_wait_for_ever_behind_later_callers(tiny):
+    model = llamapy.load(tiny)
+    last, others = model.stream([5], 2, ignore_eos=True), []
+    first = model.stream([6], 2, ignore_eos=True)
+    last.postpone(5)
+    for _ in range(60):
+        waiting = sum(not one.finish_reason for one in others)
+        others += [model.stream([7], 2, ignore_eos=True) for _ in range(40 - waiting)]
+        model.engine.step()
+    assert first.finish_reason == last.finish_reason == "length"
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_child_that_is_forked_while_threads_generate_gets_the_same_result(tiny_chat):
+    model, messages, going = llamapy.load(tiny_chat, threads=2), [{"role": "user", "content": "a"}], True
+    expected = model.chat(messages, **SEEDED)
+
+    def generate():
+        while going:
+            assert model.chat(messages, **SEEDED) == expected
+
+    with ThreadPoolExecutor(2) as pool:
+        threads = [pool.submit(generate) for _ in range(2)]
+        try:
+            for _ in range(10):
+                if not (child := os.fork()):
+                    signal.alarm(60)
+                    try:
+                        os._exit(model.chat(messages, **SEEDED) != expected)
+                    finally:
+                        os._exit(2)
+                assert os.waitpid(child, 0)[1] == 0
+        finally:
+            going = False
+    for thread in threads:
+        thread.result()

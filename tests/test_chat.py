@@ -1,16 +1,28 @@
 """Chat: prompts against `transformers`, fitting the context, and the command."""
 
+import enum
 import os
 import re
 import signal
 import subprocess
 import sys
+from contextlib import contextmanager
 
 import pytest
 import transformers
-from support import AWKWARD, TEMPLATE, edit_json, llamapy_command, prose, record_steps, with_template
+from support import (
+    AWKWARD,
+    TEMPLATE,
+    TOOL_TEMPLATES,
+    edit_json,
+    llamapy_command,
+    prose,
+    record_steps,
+    with_template,
+)
 
 import llamapy
+from llamapy.chat import count_dropped, without_oldest
 from llamapy.formats.locate import open_tokenizer
 from llamapy.template import ChatTemplate
 
@@ -124,13 +136,66 @@ def test_a_model_without_a_template_is_refused(tiny):
         ("{{ raise_exception('no system\\nprompts') }}", "no system prompts"),
         ("{% for i in range(99999) %}{{ 'a' * 99999 }}{% endfor %}", "over 67,108,864 characters"),
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
+        (
+            "{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}",
+            "over 0.5 seconds",
+        ),
+        ("{{ 9 ** (9 ** 9) }}", "over 0.5 seconds"),
+        (
+            "{% set s = namespace(a='a') %}{% for i in range(99) %}{% set s.a = s.a ~ s.a %}{% endfor %}",
+            "MiB|0.5 s",
+        ),
         ("{% if %}", "damaged"),
         ("{# nothing #}", "no tokens"),
     ],
 )
-def test_templates_run_in_a_sandbox(tmp_path, tiny, template, message):
+def test_templates_run_in_a_sandbox(tmp_path, tiny, tiny_chat, monkeypatch, template, message):
+    monkeypatch.setattr("llamapy.isolation.MAX_SECONDS", 0.5)
     with pytest.raises(llamapy.Error, match=message):
         llamapy.load(with_template(tmp_path, tiny, template)).chat(said("Hi"))
+    assert llamapy.load(tiny_chat).chat_tokens(said("Hi"))
+
+
+def test_a_template_gets_what_transformers_gives_it_from_every_format(tmp_path, tiny):
+    names = "{{ bos_token }}{{ eos_token }}{{ unk_token }}{{ pad_token }}{{ tool_token }}{{ image_token }}"
+    plain = names + "{% for m in messages %}{{ m | tojson(false, 1, sort_keys=true) }}{% endfor %}"
+    folder = with_template(tmp_path, tiny, plain)
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "additional_chat_templates" / "tool_use.jinja").write_text("{{ tools | tojson }}" + plain)
+    named = {
+        "bos_token": None,
+        "eos_token": "</s>",
+        "unk_token": "<s>",
+        "pad_token": "</s>",
+        "tool_token": "<s>",
+    }
+    edit_json(folder / "tokenizer_config.json", **named, extra_special_tokens={"image_token": "</s>"})
+    messages = [*said("a"), {"role": "assistant", "content": "b", "reasoning": "c", "tool_calls": None}]
+    reference = transformers.AutoTokenizer.from_pretrained(folder)
+    for format in "bin", "gguf", "hf":
+        llamapy.export(folder, tmp_path / format, format=format)
+    for source in "m", "bin", "gguf", "hf":
+        for variables in {}, {"tools": []}, {"tools": TOOLS}:
+            expected = reference.apply_chat_template(messages, tokenize=False, **variables)
+            assert llamapy.load(tmp_path / source).chat_template.render(messages, variables) == expected
+
+
+def test_tools_and_documents_that_a_template_ignores_are_refused(tmp_path, tiny):
+    model = llamapy.load(with_template(tmp_path, tiny, TOOL_TEMPLATES["tagged"]))
+    assert "tools" in model.tokenizer.decode(model.chat_tokens(said("a"), {"tools": TOOLS}))
+    with pytest.raises(llamapy.Error, match="ignores `documents`"):
+        model.chat(said("a"), template_variables={"tools": TOOLS, "documents": [{"text": "b"}]})
+    with pytest.raises(llamapy.Error, match="ignores `tools`"):
+        llamapy.load(with_template(tmp_path / "plain", tiny, TEMPLATE)).chat_tokens(
+            said("a"), {"tools": TOOLS}
+        )
+
+
+def test_enums_in_a_message_are_their_values(tiny_chat):
+    model, role, level = llamapy.load(tiny_chat), enum.StrEnum("Role", "user"), enum.IntEnum("Level", "low")
+    assert model.chat_tokens([{"role": role.user, "content": "a", "level": level.low}]) == model.chat_tokens(
+        said("a")
+    )
 
 
 def test_named_templates_and_the_generation_tag(tiny):
@@ -261,6 +326,59 @@ def test_a_session_resumes_the_conversation(tmp_path, tiny_chat):
     with pytest.raises(llamapy.Error, match="holds a conversation"):
         llamapy.load(tiny_chat).save_session(tmp_path / "s", "a")
     assert (tmp_path / "s").read_bytes() == before
+
+
+@contextmanager
+def chatting(folder, path):
+    """A chat that has answered "a"."""
+    command = [sys.executable, "-m", "llamapy", "chat", folder, "--session", path, *GREEDY]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as child:
+        child.stdin.write(b"a\n")
+        for _ in range(replies(llamapy.load(folder), "a")[0].count(b"\n")):
+            child.stdout.readline()
+        yield child
+
+
+@pytest.mark.skipif(os.name != "posix", reason="it is about POSIX's signals")
+@pytest.mark.parametrize("ending", ["SIGTERM", "SIGHUP", "SIGKILL"])
+def test_no_ending_loses_a_turn(tmp_path, tiny_chat, ending):
+    model = llamapy.load(tiny_chat)
+    with chatting(tiny_chat, tmp_path / "s") as child:
+        child.send_signal(getattr(signal, ending))
+        child.wait(60)
+    tokens, messages = model.load_session(tmp_path / "s")
+    assert (messages, bool(tokens)) == (said("a", model.chat(said("a"), 12, 0).text), ending != "SIGKILL")
+    resumed = llamapy_command("chat", tiny_chat, "--session", tmp_path / "s", *GREEDY, input=b"b")
+    assert (resumed.stdout, os.listdir(tmp_path)) == (replies(model, "a", "b")[1], ["s"])
+
+
+def test_no_one_else_writes_the_session_of_a_running_chat(tmp_path, tiny_chat):
+    model = llamapy.load(tiny_chat)
+    with chatting(tiny_chat, tmp_path / "s"):
+        second = llamapy_command("chat", tiny_chat, "--session", tmp_path / "s", input=b"b")
+        assert (second.returncode, second.stdout, b"another chat" in second.stderr) == (1, b"", True)
+        with pytest.raises(llamapy.Error, match="another chat"):
+            model.save_session(tmp_path / "s", "b", said("b"))
+    assert model.load_session(tmp_path / "s").messages[0] == said("a")[0]
+
+
+def test_a_session_keeps_the_turns_that_left_the_context_and_resumes_at_the_same_cut(tmp_path, tiny_chat):
+    lines = [f"turn {number}\n".encode() for number in range(14)]
+    for name, parts in ("whole", [lines]), ("resumed", [lines[:7], lines[7:10], lines[10:]]):
+        for part in parts:
+            options = "--session", tmp_path / name, "--context", 200, "-y", "rules", *GREEDY
+            llamapy_command("chat", tiny_chat, *options, input=b"".join(part), check=True)
+    whole, resumed = map(llamapy.load(tiny_chat).load_session, [tmp_path / "whole", tmp_path / "resumed"])
+    assert [message["content"].encode() + b"\n" for message in whole.messages[1::2]] == lines
+    assert whole == resumed
+
+
+def test_the_cut_is_found_from_the_tokens(tiny_chat):
+    model, messages = llamapy.load(tiny_chat), said(*map(str, range(39)), "#" * 90, system="rules")
+    for dropped in range(0, 40, 2):
+        tokens = model.chat_tokens(without_oldest(messages[:-1], dropped)) + model.tokenizer.encode("#" * 90)
+        assert count_dropped(messages, tokens, model.chat_tokens) == dropped
+    assert count_dropped(messages, [7] * 300, model.chat_tokens) == 0
 
 
 def test_on_a_terminal_lines_can_be_edited_and_ctrl_c_keeps_the_conversation(tmp_path, tiny):

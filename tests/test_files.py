@@ -8,8 +8,16 @@ import struct
 
 import numpy as np
 import pytest
+import xxhash
 from safetensors.numpy import load_file, save_file
-from support import build_hf_model, build_llama2c_model, edit_json, random_tokens, tokenizer_bin
+from support import (
+    build_hf_model,
+    build_llama2c_model,
+    edit_json,
+    random_tokens,
+    tokenizer_bin,
+    without_checksum,
+)
 
 import llamapy
 from llamapy import Error
@@ -52,8 +60,17 @@ def test_version_1_is_as_specified(tmp_path, tiny, dtype, error):
     magic, version, length = struct.unpack_from("<8sII", content)
     header, data = json.loads(content[16 : 16 + length]), content[-(-(16 + length) // 64) * 64 :]
     assert (magic, version, len(data)) == (b"LLAMAPY\0", 1, header["size"])
-    assert header.keys() == {"config", "stop_ids", "metadata", "tokenizer", "tensors", "size"}
+    assert header.keys() == {
+        "config",
+        "stop_ids",
+        "metadata",
+        "tokenizer",
+        "tensors",
+        "checksum_from",
+        "size",
+    }
     assert data[: header["tokenizer"]["size"]] == (tiny / "tokenizer.json").read_bytes()
+    assert xxhash.xxh3_128_digest(data[header["checksum_from"] : -16]) == data[-16:]
     assert all(entry["offset"] % 64 == 0 for entry in header["tensors"].values())
 
     entry, rng = header["tensors"]["layers.1.w2"], random.Random(0)
@@ -228,7 +245,7 @@ def test_a_nan_weight_is_an_error_not_a_token(tmp_path, own):
     length = struct.unpack_from("<I", content, 12)[0]
     offset = json.loads(content[16 : 16 + length])["tensors"]["layers.0.w1"]["offset"]
     struct.pack_into("<e", content, -(-(16 + length) // 64) * 64 + offset + 1024, np.nan)
-    (tmp_path / "nan.bin").write_bytes(content)
+    (tmp_path / "nan.bin").write_bytes(without_checksum(content))
     with pytest.raises(Error, match="NaN"):
         llamapy.load(tmp_path / "nan.bin").generate("a")
 

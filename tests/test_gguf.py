@@ -188,7 +188,10 @@ def test_a_tensor_past_4_gib(tmp_path, tiny_gguf):
         ({KEY + "pre": "deepseek-v3"}, "pre is 'deepseek-v3'.*-z"),
         ({KEY + "model": "bert"}, "'bert' is not supported.*-z"),
         ({KEY + "merges": None}, "merges is missing.*-z"),
-        ({KEY + "model": "llama", KEY + "scores": [-1000.0] * 300}, "scores are all equal.*-z"),
+        (
+            {KEY + "model": "llama", KEY + "scores": [-1000.0] * 300, KEY + "merges": None},
+            "scores are all equal.*-z",
+        ),
     ],
 )
 def test_what_we_cannot_follow_is_refused(tmp_path, tiny, tiny_gguf, keys, message):

@@ -25,7 +25,7 @@ def hub(tmp_path, monkeypatch):
     def download(repository, allow_patterns, tqdm_class):
         for name in filter_repo_objects(names(repository), allow_patterns=allow_patterns):
             (cache / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(remote / name, cache / name)
+            shutil.copy2(remote / name, cache / name)
         return cache
 
     monkeypatch.setattr("llamapy.formats.hub.list_repo_files", names)

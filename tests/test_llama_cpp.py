@@ -7,7 +7,7 @@ import subprocess
 import numpy as np
 import pytest
 import tokenizers
-from support import AWKWARD, FAMILIES, build_hf_model, edit_gguf, prose
+from support import AWKWARD, FAMILIES, build_hf_model, build_tuned_llama_2, edit_gguf, prose
 
 import llamapy
 from llamapy.formats.locate import open_tokenizer
@@ -52,6 +52,14 @@ def test_it_agrees_on_the_files_that_we_write(tmp_path, family):
     context = 64 if FAMILIES[family].get("sliding_window") else 256  # it ignores these families' window
     ours = llamapy.load(tmp_path / "m.gguf").perplexity(TEXT, context, 4).perplexity
     assert ours == pytest.approx(their_perplexity(tmp_path / "m.gguf", context), rel=1e-4)
+
+
+def test_it_reads_a_fine_tune_s_chat_prompt_as_the_source_does(tmp_path):
+    folder, text = build_tuned_llama_2(tmp_path / "m", "first"), "<|turn|>the zyx dog<|turn|>over"
+    (folder / "chat_template.jinja").write_text(text)
+    llamapy.export(folder, tmp_path / "m.gguf")
+    source = open_tokenizer(folder)
+    assert their_tokens(tmp_path / "m.gguf", text) == source.encode(text, bos=source.adds_bos)
 
 
 @pytest.mark.parametrize("dtype", ["f16", "bf16", "q8_0", "q4_0"])

@@ -66,20 +66,22 @@ def save_meta(output, folder, count, embedding_axis=1, **params):
     return output
 
 
+def test_the_format_that_torch_cannot_load_safely_is_named(tmp_path, llama_2):
+    path = save_training_checkpoint(tmp_path / "ckpt.pt", llama_2, _use_new_zipfile_serialization=False)
+    with pytest.raises(llamapy.Error, match=r"before torch 1\.6.*save it again"):
+        llamapy.load(path)
+
+
 def script(name, *arguments):
     return subprocess.run(
         [sys.executable, ROOT / "export" / name, *arguments], capture_output=True, text=True
     )
 
 
-@pytest.mark.parametrize(
-    ("prefix", "tied", "zipped"), [("", False, True), ("_orig_mod.", True, True), ("", True, False)]
-)
-def test_a_training_checkpoint(tmp_path, prefix, tied, zipped):
+@pytest.mark.parametrize(("prefix", "tied"), [("", False), ("_orig_mod.", True), ("", True)])
+def test_a_training_checkpoint(tmp_path, prefix, tied):
     folder = build_llama_2(tmp_path / "hf", tie_word_embeddings=tied)
-    path = save_training_checkpoint(
-        tmp_path / "ckpt.pt", folder, prefix, _use_new_zipfile_serialization=zipped
-    )
+    path = save_training_checkpoint(tmp_path / "ckpt.pt", folder, prefix)
     model = llamapy.load(path)
     assert (model.config.tied_classifier, model.config.seq_len) == (tied, 256)
     np.testing.assert_allclose(model.logits(TOKENS), reference_logits(folder, TOKENS), atol=1e-3)

@@ -1,13 +1,21 @@
 """Replies held to a JSON schema, checked by `jsonschema`."""
 
+import enum
 import json
+import random
+from pathlib import Path
+from typing import Annotated, Literal
+from uuid import UUID
 
 import jsonschema
+import pydantic
 import pytest
+from llguidance import LLTokenizer
 from support import llamapy_command
 
 import llamapy
-from llamapy.schema import DEEPEST
+from llamapy.matcher import new_matcher
+from llamapy.schema import DEEPEST, json_rule
 
 PERSON = {
     "type": "object",
@@ -92,6 +100,129 @@ def test_nor_do_many_properties(tiny):
         model.generate(
             "a", 1, json_schema={"allOf": [{"required": names[:9000]}, {"required": names[9000:]}]}
         )
+
+
+BYTES = LLTokenizer("byte")
+
+
+def allowed(schema, texts):
+    matcher = new_matcher(BYTES, "start: " + json_rule(schema))
+    if matcher.is_error():
+        return []
+    return [text for text in texts if matcher.validate_tokens([*text.encode(), BYTES.eos_token]) > len(text)]
+
+
+def test_bounds_allow_no_wrong_number_and_every_short_right_one():
+    rng, edges = (
+        random.Random(0),
+        [0, 1, 10, 99, 0.5, 0.25, 0.001, 1.05, 9.99, 123.456, 2**53 - 1, 2**53 + 1, 2**62],
+    )
+    for _ in range(300):
+        low, high = sorted(rng.choice(edges) * rng.choice([1, -1]) for _ in range(2))
+        bounds = [
+            (rng.choice(["minimum", "exclusiveMinimum"]), low),
+            (rng.choice(["maximum", "exclusiveMaximum"]), high),
+        ]
+        schema = {"type": rng.choice(["number", "integer"])} | dict(rng.sample(bounds, rng.choice([1, 2, 2])))
+        starts = {str(int(abs(x)) + step) for x in (low, high) for step in (-1, 0, 1)} - {"-1"}
+        starts |= {str(abs(x))[:length].rstrip(".") for x in (low, high) for length in range(1, 20)}
+        ends = ["", ".0", ".9", "." + "9" * 20, "." + "0" * 20 + "1"]
+        texts = [sign + x + end for sign in ("", "-") for x in starts for end in ([""] if "." in x else ends)]
+        is_valid = jsonschema.Draft202012Validator(schema).is_valid
+        valid = {text for text in texts if is_valid(json.loads(text))}
+        short = {x for x in valid if len(x) < 9 and json.dumps(json.loads(x)) == x and not x.endswith(".0")}
+        assert short <= set(allowed(schema, texts)) <= valid, schema
+
+
+class Cat(pydantic.BaseModel):
+    kind: Literal["cat"]
+    mother: Cat | None = pydantic.Field(None, deprecated=True)
+
+
+class Dog(pydantic.BaseModel):
+    kind: Literal["dog"]
+
+
+class Bird(pydantic.BaseModel):
+    kind: Literal["bird"]
+
+
+AN_ID = "12345678-1234-4234-8234-123456789abc"
+
+
+@pytest.mark.parametrize(
+    ("kind", "right", "wrong"),
+    [
+        (Path, "a/b", 1),
+        (bytes, "a", None),
+        (pydantic.UUID4, AN_ID, 1),
+        (pydantic.conint(ge=-(2**63), le=2**63 - 1), -1234567890123456789, 2**63),
+        (pydantic.confloat(ge=-1.7e308, le=1.7e308), 2.5, "a"),
+        (Literal[2**60], 2**60, 2**60 + 1),
+        (dict[Literal["a", "b"], bool], {"b": True}, {"c": True}),
+        (dict[enum.StrEnum("Key", "a b"), int], {"a": 1}, {"a": "b"}),
+        (dict[pydantic.constr(min_length=2, max_length=3), int], {"ab": 1}, {"abcd": 1}),
+        (dict[UUID, int], {AN_ID: 1}, {"a": 1}),
+        (Cat, {"kind": "cat", "mother": {"kind": "cat"}}, {"kind": "cat", "mother": 1}),
+        (Annotated[Dog | Bird, pydantic.Field(discriminator="kind")], {"kind": "bird"}, {"kind": "cat"}),
+        (
+            {"propertyNames": {"type": "string"}, "additionalProperties": {"type": "null"}},
+            {"a": None},
+            {"a": 1},
+        ),
+        ({"propertyNames": {"pattern": "^a"}}, {"ab": 1}, {"ba": 1}),
+        (
+            {"properties": {"format": {"not": {}}, "title": {"const": {"format": "x"}}}},
+            {"title": {"format": "x"}},
+            {"format": 1},
+        ),
+        ({"$ref": "#/parts/a", "parts": {"a": {"type": "string", "format": "jwt"}}}, "a", 1),
+        ({"minimum": 1, "exclusiveMinimum": True}, 1.5, 1),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_schemas_as_libraries_write_them(kind, right, wrong):
+    schema = kind if isinstance(kind, dict) else pydantic.TypeAdapter(kind).json_schema()
+    assert allowed(schema, map(json.dumps, [right, wrong])) == [json.dumps(right)]
+
+
+@pytest.mark.parametrize(
+    ("schema", "name"),
+    [
+        ({"enum": [1234567890123456789]}, "enum has too many digits"),
+        ({"const": {"a": [2**64]}}, "const has too many digits"),
+        ({"minimum": 2**63}, "minimum"),
+        ({"pattern": "^(?!a)"}, "look-ahead"),
+        ({"propertyNames": {"format": "email"}}, "propertyNames"),
+        ({"uniqueItems": True}, "uniqueItems"),
+        ({"dependentRequired": {"a": ["b"]}}, "dependentRequired"),
+    ],
+    ids=str,
+)
+def test_what_cannot_be_enforced_is_named(tiny, schema, name):
+    with pytest.raises(llamapy.Error, match=name):
+        llamapy.load(tiny).stream("a", json_schema=schema)
+
+
+def test_a_thousand_optional_properties(tiny):
+    schema = {"properties": {f"p{i}": {"type": "null"} for i in range(1000)}, "additionalProperties": False}
+    for done in llamapy.load(tiny).generate(["a", "b", "c"], seed=1, json_schema=schema | {"type": "object"}):
+        assert done.text.startswith("{")
+    assert allowed(schema, ['{"p3": null, "p999": null}'])
+
+
+def test_a_small_schema_that_grows_without_end_is_refused(tiny, monkeypatch):
+    monkeypatch.setattr("llamapy.isolation.MAX_BYTES", 200 << 20)
+    levels = {"d0": {"properties": {"a": {"type": "string"}}}}
+    for level in range(20):
+        inner = {"type": "object", "$ref": f"#/$defs/d{level}"}
+        levels[f"d{level + 1}"] = {
+            "allOf": [{"type": "object", "properties": {key: inner}} for key in "abcd"]
+        }
+    model = llamapy.load(tiny)
+    with pytest.raises(llamapy.Error, match="too costly to compile: it takes over 200 MiB"):
+        model.stream("a", json_schema={"$defs": levels, "$ref": "#/$defs/d20"})
+    assert model.generate("a", json_schema={"const": 1}).text == "1"
 
 
 def test_the_command_fails_if_the_json_is_cut_short(tmp_path, tiny):

@@ -108,7 +108,7 @@ def lenient(server, stream):
 def test_every_published_parameter_is_accepted_or_deliberately_refused():
     refused = {"audio", "function_call", "functions", "moderation", "reasoning_effort", "web_search_options"}
     assert refused.isdisjoint(ChatBody.model_fields) and refused <= ChatParameters.__annotations__.keys()
-    ours = {"top_k", "min_p", "repeat_penalty", "ignore_eos"}
+    ours = {"top_k", "min_p", "repeat_penalty", "ignore_eos", "skip_special_tokens", "cache_salt"}
     assert ChatBody.model_fields.keys() - ChatParameters.__annotations__.keys() == ours | {
         "chat_template_kwargs"
     }
@@ -175,7 +175,7 @@ def test_usage_counts_cached_tokens(client, stream):
     messages = [{"role": "user", "content": prose(60, seed=stream)}]
     cold, warm = (chat(client, stream, messages, max_tokens=1, n=2).usage for _ in range(2))
     assert cold.prompt_tokens_details.cached_tokens < 32
-    assert warm.prompt_tokens_details.cached_tokens == warm.prompt_tokens - 1
+    assert warm.prompt_tokens_details.cached_tokens == (warm.prompt_tokens - 1) // 32 * 32
 
 
 @both_ways

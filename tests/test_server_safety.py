@@ -9,12 +9,12 @@ import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from http.client import HTTPConnection
+from http.client import HTTPConnection, IncompleteRead
 
 import openai
 import pytest
 from serving import HI, LOOPBACK, Gate, launched, served, until
-from support import CITY, build_hf_model, check_pages, llamapy_command, prose
+from support import CITY, build_hf_model, check_pages, llamapy_command, prose, random_tokens, record_steps
 
 import llamapy
 from llamapy.cli import main
@@ -164,6 +164,53 @@ def test_a_client_that_does_not_read_holds_up_no_one(model):
         *events, done, _ = slow.getresponse().read().split(b"\n\n")
         counts = [len(json.loads(event[6:])["choices"][0]["logprobs"]["tokens"]) for event in events]
         assert (sum(counts), done) == (4800, b"data: [DONE]")
+
+
+def test_cached_tokens_tell_a_client_nothing_finer_than_a_page_and_nothing_across_salts(model):
+    def cached(prompt, **fields):
+        usage = server.ask(TEXT, {"prompt": prompt, "max_tokens": 1} | fields)[1]["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"]
+
+    with served(model) as server:
+        secret = random_tokens(80)
+        assert cached(secret) == cached(secret, cache_salt="a") == cached(secret, cache_salt="b") == 0
+        assert {cached([*secret[:70], guess, 1]) for guess in (secret[70], 299)} == {64}
+        assert cached(secret, cache_salt="a") == 64
+
+
+def test_a_request_with_many_choices_takes_turns_with_later_ones(roomy):
+    with served(llamapy.load(roomy)) as server, closing(server.begin(TEXT, ENDLESS | {"n": 128})):
+        server.await_metrics(running_choices=32, waiting_choices=96)
+        assert server.ask(TEXT, LONG)[1]["usage"]["completion_tokens"] == 600
+
+
+def test_a_reply_s_log_probabilities_have_a_limit(model, monkeypatch):
+    with served(model) as server:
+        steps = record_steps(model)
+        status, body = server.ask(TEXT, {"prompt": [5] * 600, "n": 128, "echo": True, "logprobs": 20})
+        assert (status, body["error"]["param"], steps) == (400, "logprobs", [])
+
+        monkeypatch.setattr("llamapy.server.job.MAX_LOGPROBS", 600 * 3)
+        assert [server.ask(TEXT, LONG | {"logprobs": count})[0] for count in (2, 3)] == [200, 400]
+        server.await_rest()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("limit", ["choices", "log-probabilities"])
+def test_unread_replies_make_way_the_oldest_first(model, monkeypatch, stream, limit):
+    if limit == "log-probabilities":
+        monkeypatch.setattr("llamapy.server.job.MAX_HELD_LOGPROBS", 2 * 2 * 600 * 21)
+    with served(model, queue=4 if limit == "choices" else 256) as server:
+        stalled = []
+        for count in range(1, 5):
+            stalled.append(server.begin(TEXT, LONG | {"n": 2, "stream": stream, "logprobs": 20}))
+            server.await_metrics(generated_tokens_total=1200 * count)
+        assert server.ask(TEXT, SHORT)[0] == 200
+        for connection in stalled[:2]:
+            with pytest.raises((ConnectionError, IncompleteRead)):
+                connection.getresponse().read()
+        for connection in stalled[2:]:
+            assert connection.getresponse().read().count(b'"finish_reason":"length"') == 2
 
 
 def test_a_failed_step_ends_its_requests_and_not_the_server(model, monkeypatch, caplog):

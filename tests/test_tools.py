@@ -10,6 +10,7 @@ import tokenizers
 from support import CITY, TOOL_TEMPLATES, with_template
 
 import llamapy
+from llamapy.special_tokens import Thinking
 from llamapy.tools.grammar import reply_grammar
 from llamapy.tools.reader import CallReader
 from llamapy.tools.style import CallStyle
@@ -63,9 +64,9 @@ def model(request, tmp_path_factory, tiny):
     return model
 
 
-def read(style, text, rng, after_text=True):
+def read(style, text, rng, after_text=True, thinking=None):
     """In random pieces."""
-    reader, content, calls = CallReader(style.triggers(TOOLS), after_text), "", []
+    reader, content, calls = CallReader(style.triggers(TOOLS), after_text, thinking), "", []
     cuts = sorted(rng.sample(range(len(text) + 1), rng.randint(0, len(text))))
     for start, stop in zip([0, *cuts], [*cuts, None], strict=True):
         new, parts = reader.add(text[start:stop], last=stop is None)
@@ -144,6 +145,27 @@ def test_free_text_may_turn_into_calls_which_are_then_held_to_the_schema(model):
             assert read(style, before + " \n", rng) == (before + " \n", [])
     unknown = written(style, ("other", {}))
     assert accepts(model, grammar, unknown) == (style.opening == "")  # where it is only text
+
+
+@pytest.mark.parametrize("is_open", [False, True])
+def test_the_grammar_and_the_reader_leave_thinking_alone(model, is_open):
+    style, rng, thinking = style_of(model), random.Random(0), Thinking("<think>", "</think>", is_open)
+    grammar, call = (
+        reply_grammar(style, TOOLS, False, True, None, thinking),
+        ("city", {"city": "Rome", "days": 1}),
+    )
+    wrong = written(style, ("city", {"city": 5}))
+    unfinished = "\n<think>" * (not is_open) + model.tokenizer.control_pattern.sub("", wrong)
+    thought = unfinished + "</think>"
+    cases = [(unfinished, []), (thought + " No.", []), (thought, [call])]
+    cases += [] if is_open else [("", [call]), ("<thin", []), ("It is a <think>", [call])]
+    for content, calls in cases:
+        text = content + (written(style, *calls) if calls else "")
+        assert accepts(model, grammar, text)
+        shown = model.tokenizer.decode(model.tokenizer.encode(text))
+        for _ in range(20):
+            assert read(style, shown, rng, thinking=thinking) == (content, calls)
+    assert not accepts(model, grammar, thought + wrong)
 
 
 def test_the_usual_slips_of_a_bare_call_are_read(tmp_path, tiny):

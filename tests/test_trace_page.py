@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tokenizers
 from playwright.sync_api import expect, sync_playwright
-from support import build_hf_model, llamapy_command, prose
+from support import build_hf_model, llamapy_command, prose, without_checksum
 
 import llamapy
 from llamapy.cli import main
@@ -163,6 +163,6 @@ def test_a_damaged_weight_is_named(tmp_path, tiny, capsys):
     path = tmp_path / "model.bin"
     llamapy.export(tiny, path)
     start = llamapy.load(path).weights.layers[1].w3.data[:64].tobytes()
-    path.write_bytes(path.read_bytes().replace(start, b"\xff" * 64))
+    path.write_bytes(without_checksum(path.read_bytes()).replace(start, b"\xff" * 64))
     assert main(["trace", str(path), "-i", "the", "-o", str(tmp_path / "page.html")]) == 1
     assert "layers.1.w3 computed NaN" in capsys.readouterr().err

@@ -1,0 +1,45 @@
+"""Special tokens in a reply, and thinking that mentions a call."""
+
+import pytest
+from serving import HI, served
+from support import TEMPLATE, TOOL_TEMPLATES, build_parrot, edit_json, llamapy_command
+
+import llamapy
+
+CLOCK = [{"type": "function", "function": {"name": "clock", "strict": True}}]
+CALL = ["<call>\n", '{"name": "clock", "arguments": {}}', "\n</call>"]
+
+
+def test_a_fine_tune_s_own_tokens_show_and_those_of_the_frame_on_request(tmp_path):
+    script = ["<|turn|>", "It is ", "<|spam|>", "<pad>"]
+    template, special = "<|turn|>" + TEMPLATE, ["<|turn|>", "<|spam|>", "<pad>"]
+    folder = build_parrot(tmp_path / "m", script, template, special)
+    edit_json(folder / "tokenizer_config.json", pad_token="<pad>")
+    llamapy.export(folder, tmp_path / "m.gguf")
+    for flags, options, text in (
+        ([], {}, "It is <|spam|>"),
+        (["--special"], {"skip_special_tokens": False}, "".join(script)),
+    ):
+        for model in map(llamapy.load, [folder, tmp_path / "m.gguf"]):
+            assert model.chat(HI, **options).text == model.generate("a", **options).text == text
+        assert llamapy_command(folder, "-i", "a", "--no-echo", *flags).stdout.decode() == text + "\n"
+        with served(model) as server:
+            (choice,) = server.ask("/v1/completions", {"prompt": "a", "logprobs": 0} | options)[1]["choices"]
+        assert (choice["text"], choice["logprobs"]["text_offset"][-1]) == (
+            text,
+            len("a" + text.removesuffix("<pad>")),
+        )
+
+
+@pytest.mark.parametrize("calls", [False, True])
+@pytest.mark.parametrize("opened", [False, True])
+@pytest.mark.parametrize(("opening", "closing"), [("<think>", "</think>"), ("[THINK]", "[/THINK]")])
+def test_a_call_that_is_only_thought_of_is_not_made(tmp_path, opening, closing, opened, calls):
+    template = TOOL_TEMPLATES["tagged"].replace("<s>assistant\n", "<s>assistant\n" + opening * opened)
+    thought = [*[opening] * (not opened), "Not <call> yet.", closing]
+    special = [opening, closing] if opening == "[THINK]" else []
+    folder = build_parrot(tmp_path, thought + (CALL if calls else ["Hello."]), template, special)
+    with served(llamapy.load(folder)) as server:
+        (choice,) = server.client().chat.completions.create(model="", messages=HI, tools=CLOCK).choices
+    assert choice.message.content == "".join(thought) + "Hello." * (not calls)
+    assert [call.function.name for call in choice.message.tool_calls or ()] == ["clock"] * calls
