@@ -11,7 +11,6 @@ import numpy as np
 from .errors import Error
 from .isolation import Failed, call_isolated
 from .nesting import check_nesting, levels
-from .schema_rewriting import rewritten
 from .tokenizer import Tokenizer
 
 # On one line, as `json.dumps` writes: given a choice of white space, a small model may write nothing else.
@@ -25,6 +24,8 @@ PROPERTIES_PER_LEVEL = 10
 
 def json_rule(schema: Mapping[str, Any]) -> str:
     """A schema, as a part of a grammar in llguidance's dialect of Lark."""
+    from .schema_rewriting import rewritten  # slow to import
+
     try:
         check_nesting(schema)
         settings = _STYLE | schema.get("x-guidance", {}) | _STRICT

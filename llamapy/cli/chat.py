@@ -11,6 +11,7 @@ from ..chat import Message, count_dropped, without_oldest
 from ..errors import Error
 from ..formats import session
 from ..formats.diagnose import about
+from ..isolation import start_helper
 from ..progress import notice
 from ..stream import Stream
 from .common import exit_on_signals, load_model, read_text
@@ -21,6 +22,7 @@ from .typed import is_terminal, user_messages
 def main(options: Namespace) -> None:
     first, typed = options.prompt if options.file is None else read_text(options.file), is_terminal()
     exit_on_signals()
+    start_helper("sandbox")  # for the template, while the model loads
     with ExitStack() as stack:
         if options.session is not None:
             with about(path := Path(options.session).expanduser()):
