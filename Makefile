@@ -27,11 +27,11 @@ test-arm: $(BIN)/pip
 
 # compute-sanitizer comes with the CUDA toolkit. It checks each access that a kernel makes.
 test-gpu: .venv/installed-gpu
-	$(BIN)/pytest --gpu tests/test_cuda.py
+	$(BIN)/pytest --gpu tests/backends/test_cuda.py
 ifeq ($(shell command -v compute-sanitizer),)
 	@echo "compute-sanitizer is not on the PATH, so it has not been run"
 else
-	compute-sanitizer --error-exitcode 1 --report-api-errors no $(BIN)/pytest --gpu tests/test_cuda.py
+	compute-sanitizer --error-exitcode 1 --report-api-errors no $(BIN)/pytest --gpu tests/backends/test_cuda.py
 endif
 
 lint: .venv/installed-dev

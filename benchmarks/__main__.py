@@ -13,7 +13,7 @@ from pathlib import Path
 from llamapy.backends.cpu.machine import usable_cores
 from llamapy.backends.cpu.target import current_target
 from llamapy.errors import missing_extra
-from llamapy.files import write_atomically
+from llamapy.system.files import write_atomically
 
 from . import engines, report
 from .files import FOLDER

@@ -15,14 +15,14 @@ from statistics import median
 from tempfile import TemporaryDirectory
 
 import llamapy
+from llamapy.analysis.perplexity import cut_into_windows, measure
+from llamapy.analysis.scoring import logit_rows
 from llamapy.backends.cpu.machine import usable_cores
 from llamapy.calibration.calibrator import MOST_TEXTS, TEXT_LENGTH
 from llamapy.calibration.texts import calibration_texts
-from llamapy.chat import Message
+from llamapy.chat.conversation import Message
 from llamapy.formats.locate import open_checkpoint
-from llamapy.perplexity import cut_into_windows, measure
 from llamapy.progress import no_progress
-from llamapy.scoring import logit_rows
 
 from . import engines
 from .files import FOLDER, Files, hub_id

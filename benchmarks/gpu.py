@@ -13,11 +13,11 @@ import numpy as np
 from llamapy import Error
 from llamapy.api import Model
 from llamapy.cli.bench import gpu_meter
-from llamapy.devices import open_gpu
 from llamapy.formats.checkpoint import Checkpoint, StoredTensor, tensor_shapes
+from llamapy.loading.devices import open_gpu
 from llamapy.model import Config
 from llamapy.progress import no_progress
-from llamapy.quant import F32, Q8_0
+from llamapy.quant.formats import F32, Q8_0
 from llamapy.tokenizer import TokenizerBin
 
 from . import engines

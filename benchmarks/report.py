@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-from llamapy.files import write_atomically
+from llamapy.system.files import write_atomically
 
 from .rows import LIMIT
 from .turns import Figures

@@ -6,15 +6,19 @@ from typing import TYPE_CHECKING, Any
 from .errors import CacheFull, Error
 
 if TYPE_CHECKING:
+    from .analysis.perplexity import Perplexity
+    from .analysis.tracing import Trace
     from .api import Model, Session, load
+    from .engine.editing import Cache, Entry
+    from .engine.stream import Completion, Stream
     from .exporting import export
-    from .logprobs import Logprob
-    from .perplexity import Perplexity
-    from .sequences import Cache, Entry
-    from .stream import Completion, Stream
-    from .tracing import Trace
+    from .sampling.logprobs import Logprob
 
-_HOMES = {"Logprob": "logprobs", "Entry": "sequences", "export": "exporting"}  # `api` has the others
+_HOMES = {
+    "Logprob": "sampling.logprobs",
+    "Entry": "engine.editing",
+    "export": "exporting",
+}  # `api` has the others
 
 __all__ = [
     "Cache",

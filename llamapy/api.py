@@ -9,33 +9,33 @@ from typing import Any, NamedTuple, Self, overload
 
 import numpy as np
 
-from .chat import Conversation, Message, chat_defaults, checked_messages
-from .convert import choose_formats, converted, load_weights
-from .devices import GpuRequest, divide_memory, open_gpu
-from .engine import BATCH_CAPACITY, Engine
+from .analysis.labels import labelled
+from .analysis.perplexity import Perplexity, cut_into_windows, measure
+from .analysis.scoring import logit_rows, score
+from .analysis.tracing import Trace
+from .chat.conversation import Conversation, Message, chat_defaults, checked_messages
+from .chat.special_tokens import SpecialTokens
+from .chat.template import LLAMA_2, ChatTemplate
+from .convert.dtypes import choose_formats, converted, load_weights
+from .engine.drafters import Drafting, DraftModel, Lookup, NewGuesser
+from .engine.editing import Cache
+from .engine.loop import BATCH_CAPACITY, Engine
+from .engine.request import Generation, ScoredGeneration
+from .engine.stream import Completion, Stream
 from .errors import Error, PromptTooLong
 from .formats import llama2c
 from .formats.checkpoint import Checkpoint
 from .formats.locate import PathLike, open_checkpoint, open_draft
-from .graph import Graph
-from .guessers import Drafting, DraftModel, Lookup, NewGuesser
-from .inputs import Inputs
-from .labels import labelled
-from .options import OPTION_NAMES, Options, whole_number
-from .perplexity import Perplexity, cut_into_windows, measure
+from .graph.recording import Graph
+from .loading.devices import GpuRequest, divide_memory, open_gpu
+from .loading.resources import SMALL_MODEL_BYTES, Footprint, choose_context, choose_threads
 from .progress import Progress, no_progress
-from .request import Generation, ScoredGeneration
-from .resources import SMALL_MODEL_BYTES, Footprint, choose_context, choose_threads
-from .sampler import Sampler
-from .schema import Schemas, json_rule
-from .scoring import logit_rows, score
-from .sequences import Cache
-from .special_tokens import SpecialTokens
-from .stream import Completion, Stream
-from .template import LLAMA_2, ChatTemplate
+from .sampling.options import OPTION_NAMES, Options, whole_number
+from .sampling.sampler import Sampler
+from .sampling.schema import Schemas, json_rule
+from .system.inputs import Inputs
 from .tokenizer import TextStream
 from .tokenizer.base import checked_ids
-from .tracing import Trace
 
 type Prompt = str | Sequence[int]
 

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from .errors import Error, check_fields
-from .graph import Graph, Tensor
-from .kv_cache import Batch, KVCache
-from .quant import Matrix
-from .rope import RopeScaling, plain_frequencies
+from .graph.recording import Graph, Tensor
+from .graph.rope_scaling import RopeScaling, plain_frequencies
+from .kv_cache.pages import Batch, KVCache
+from .quant.formats import Matrix
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from .graph import Node, Tensor
-from .quant import padded
+from .graph.recording import Node, Tensor
+from .quant.formats import padded
 
 
 @dataclass

@@ -21,4 +21,4 @@ END
     chmod +x "$root/python"
 fi
 
-PYTHONPATH="$root/packages" "$root/python" -m pytest tests/test_kernels.py "$@"
+PYTHONPATH="$root/packages" "$root/python" -m pytest tests/backends/test_kernels.py "$@"

@@ -7,7 +7,7 @@ from support import SMOLLM, TEMPLATE, build_hf_model, build_llama2c_model, build
 
 import llamapy
 from llamapy.backends.cpu.target import current_target
-from llamapy.devices import open_gpu
+from llamapy.loading.devices import open_gpu
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 

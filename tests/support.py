@@ -288,7 +288,7 @@ def random_tokens(count, vocab_size=256, seed=0):
 
 def load_with_pages(source, pages, **options):
     import llamapy
-    from llamapy.backends.pages import page_bytes
+    from llamapy.backends.kv_memory import page_bytes
 
     layers = llamapy.load(source, **options)._engine.cache.layers
     return llamapy.load(source, cache_memory=pages * page_bytes(layers), **options)
@@ -340,9 +340,9 @@ def random_matrix(format, rows, columns):
     """With the values that the `gguf` package reads from the same bytes."""
     import gguf
 
-    from llamapy.convert import encode
+    from llamapy.convert.dtypes import encode
     from llamapy.formats.targets import DTYPES
-    from llamapy.quant import Matrix, tile
+    from llamapy.quant.formats import Matrix, tile
 
     if format.name in DTYPES:
         stored = encode(normal(rows, columns, seed=1), format)

@@ -8,7 +8,7 @@ import pytest
 from support import build_hf_model, random_tokens
 
 import llamapy
-from llamapy.backends.scheduler import Scheduler
+from llamapy.backends.executor import Scheduler
 
 SEEDED = {"max_tokens": 40, "seed": 3, "ignore_eos": True}
 

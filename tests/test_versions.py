@@ -8,7 +8,7 @@ from support import with_template
 
 import llamapy
 from llamapy.cli import main
-from llamapy.nesting import MAX_NESTING, TooDeep, parse_json
+from llamapy.system.nesting import MAX_NESTING, TooDeep, parse_json
 
 
 @pytest.mark.parametrize(("version", "remedy"), [((3, 14), "] extra; in"), ((3, 15), "needs Python 3.14")])

@@ -6,9 +6,9 @@ from typing import Protocol
 
 import numpy as np
 
-from ..graph import Node, Tensor
-from ..kv_cache import Batch, KVCache
-from .pages import PageMemory
+from ..graph.recording import Node, Tensor
+from ..kv_cache.pages import Batch, KVCache
+from .kv_memory import PageMemory
 
 
 @dataclass(eq=False)

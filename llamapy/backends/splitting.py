@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..graph import Node, Tensor
-from ..pruning import keep_wanted_early
-from ..quant import aligned_zeros, padded
+from ..graph.pruning import keep_wanted_early
+from ..graph.recording import Node, Tensor
+from ..quant.formats import aligned_zeros, padded
 from .fusing import count_readers
 from .interface import Crossing, Device
 

@@ -5,10 +5,10 @@ The weights that make that input shrink by as much, so the model computes the sa
 
 import numpy as np
 
-from ..convert import encode
+from ..convert.dtypes import encode
 from ..formats.checkpoint import StoredTensor
 from ..model import Config
-from ..quant import Q4_0
+from ..quant.formats import Q4_0
 
 STRENGTH = 0.07  # a column that grows coarsens its block's scale for the others, so a little is best
 

@@ -5,16 +5,16 @@ from functools import partial
 
 import numpy as np
 
-from ..convert import choose_formats, converted
+from ..analysis.perplexity import Scorer, measure
+from ..convert.dtypes import choose_formats, converted
 from ..errors import Error
 from ..formats.checkpoint import Checkpoint, StoredTensor
+from ..loading.resources import Footprint, choose_threads
 from ..model import Config
-from ..perplexity import Scorer, measure
 from ..progress import Progress, no_progress
-from ..quant import Q4_0
-from ..resources import Footprint, choose_threads
-from ..sweep import Outline, Sweep
+from ..quant.formats import Q4_0
 from .layers import calibrate_layers
+from .sweep import Outline, Sweep
 from .texts import calibration_texts
 
 TEXT_LENGTH = 512  # tokens

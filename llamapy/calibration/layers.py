@@ -11,13 +11,13 @@ from typing import NamedTuple
 import numpy as np
 
 from ..formats.checkpoint import StoredTensor
-from ..graph import Node, Tensor
+from ..graph.recording import Node, Tensor
 from ..progress import Progress
-from ..quant import Q4_0
-from ..sweep import Outline, Sweep, Values
+from ..quant.formats import Q4_0
 from .balancing import balance
 from .rounding import round_to_q4_0
 from .statistics import Statistics
+from .sweep import Outline, Sweep, Values
 
 FIRST_TOKEN = 30  # counts as so many, because all the others attend to it
 TEXTS_AT_ONCE = 4  # enough rows for a fast product

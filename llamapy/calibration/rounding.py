@@ -9,7 +9,7 @@ import numpy as np
 from ..backends.cpu.abi import FEEDBACK_TRIALS
 from ..backends.cpu.native import load_libraries
 from ..errors import Error
-from ..quant import BLOCK, Q4_0, padded
+from ..quant.formats import BLOCK, Q4_0, padded
 
 
 def round_to_q4_0(weights: np.ndarray, covariance: np.ndarray) -> np.ndarray:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..errors import Error
-from ..logprobs import NOT_FINITE
+from ..sampling.logprobs import NOT_FINITE
 
 # Both are shares of the mean input's energy, added to every input's, as if each had noise of its own.
 # They keep a fit from trusting what the text shows of rare directions.

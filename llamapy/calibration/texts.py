@@ -5,12 +5,12 @@ from contextlib import suppress
 from functools import partial
 
 from ..api import Model
-from ..backends.pages import page_bytes
+from ..backends.kv_memory import page_bytes
 from ..errors import Error
 from ..formats.checkpoint import Checkpoint
-from ..kv_cache import pages_for
+from ..kv_cache.pages import pages_for
+from ..loading.resources import cache_layers
 from ..progress import Progress, notice
-from ..resources import cache_layers
 from ..tokenizer import Tokenizer
 
 MOST_AT_ONCE, CACHE_BYTES = 32, 2 << 30  # in a batch of texts being sampled

@@ -6,8 +6,8 @@ import sys
 from importlib import import_module
 
 from ..errors import Error
-from ..inputs import Inputs
 from ..progress import printable
+from ..system.inputs import Inputs
 from .arguments import parse
 
 

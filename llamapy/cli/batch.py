@@ -9,13 +9,13 @@ from pathlib import Path
 from xxhash import xxh3_128
 
 from ..errors import Error
-from ..files import nearest_folder
-from ..inputs import Inputs
 from ..jobs.cluster import Cluster, connect
 from ..jobs.output import open_output
 from ..jobs.rows import open_input, read_rows
 from ..jobs.worker import Worker
 from ..progress import notice
+from ..system.files import nearest_folder
+from ..system.inputs import Inputs
 from .common import load_model, loading_options, progress_bars
 from .generation import sampling_options
 

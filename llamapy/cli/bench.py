@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 from ..api import Model, Prompt
 from ..backends.cpu.bandwidth import BandwidthMeter
 from ..backends.cpu.target import current_target
-from ..batching import MOST_RUNNING
+from ..engine.scheduler import MOST_RUNNING
 from ..errors import Error
-from ..options import whole_number
-from ..quant import Matrix
+from ..quant.formats import Matrix
+from ..sampling.options import whole_number
 from .common import load_model, print_report
 
 if TYPE_CHECKING:

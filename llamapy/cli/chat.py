@@ -7,13 +7,13 @@ from itertools import chain
 from pathlib import Path
 
 from ..api import Model
-from ..chat import Message, count_dropped, without_oldest
+from ..chat.conversation import Message, count_dropped, without_oldest
+from ..engine.stream import Stream
 from ..errors import Error
 from ..formats import session
 from ..formats.diagnose import about
-from ..isolation import start_helper
 from ..progress import notice
-from ..stream import Stream
+from ..system.isolation import start_helper
 from .common import exit_on_signals, load_model, read_text
 from .generation import Printer, check_ending, open_session, sampling_options, tokens_allowed, write
 from .typed import is_terminal, user_messages
@@ -22,7 +22,7 @@ from .typed import is_terminal, user_messages
 def main(options: Namespace) -> None:
     first, typed = options.prompt if options.file is None else read_text(options.file), is_terminal()
     exit_on_signals()
-    start_helper("sandbox")  # for the template, while the model loads
+    start_helper("chat.sandbox")  # for the template, while the model loads
     with ExitStack() as stack:
         if options.session is not None:
             with about(path := Path(options.session).expanduser()):

@@ -11,8 +11,8 @@ from typing import Any
 
 from ..api import Model, load
 from ..errors import Error
-from ..inputs import note_input
 from ..progress import Progress, megabytes, no_progress, printable
+from ..system.inputs import note_input
 
 LONGEST_TEXT_FILE = 64 << 20  # characters
 

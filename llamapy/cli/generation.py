@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from ..api import Model, Session
+from ..engine.stream import Stream
 from ..errors import Error
-from ..files import nearest_folder
 from ..formats.diagnose import read_json
-from ..options import Options
 from ..progress import notice
-from ..stream import Stream
+from ..sampling.options import Options
+from ..system.files import nearest_folder
 
 # A terminal would obey these rather than show them.
 _CONTROL_CHARACTERS = dict.fromkeys({*range(32), *range(127, 160)} - {ord("\t"), ord("\n")})

@@ -3,8 +3,8 @@
 import json
 from argparse import Namespace
 
-from ..options import whole_number
-from ..views.graph_listing import as_mermaid, as_text, graph_facts
+from ..analysis.views.graph_listing import as_mermaid, as_text, graph_facts
+from ..sampling.options import whole_number
 from .common import load_model
 
 

@@ -6,15 +6,15 @@ from collections import Counter
 from dataclasses import asdict
 
 from ..backends.cpu.target import current_target
-from ..backends.pages import page_bytes
-from ..convert import choose_formats
-from ..devices import divide_memory, open_gpu
-from ..engine import BATCH_CAPACITY
+from ..backends.kv_memory import page_bytes
+from ..convert.dtypes import choose_formats
+from ..engine.loop import BATCH_CAPACITY
 from ..formats.locate import open_checkpoint, open_draft
-from ..kv_cache import PAGE
+from ..kv_cache.pages import PAGE
+from ..loading.devices import divide_memory, open_gpu
+from ..loading.resources import Footprint, choose_context, choose_threads
 from ..progress import megabytes
-from ..quant import padded
-from ..resources import Footprint, choose_context, choose_threads
+from ..quant.formats import padded
 from .common import print_report, progress_bars
 
 

@@ -11,8 +11,8 @@ import numpy as np
 from ..backends.cpu.ladder import RUNGS, Ladder, Rung, random_problem
 from ..backends.cpu.target import current_target
 from ..errors import Error
-from ..quant import Q4_0
-from ..resources import choose_threads
+from ..loading.resources import choose_threads
+from ..quant.formats import Q4_0
 from .common import progress_bars
 
 ROWS, COLUMNS = 32000, 4096  # Llama 2 7B's classifier

@@ -3,8 +3,8 @@
 from argparse import Namespace
 
 from ..errors import Error
-from ..options import Options
 from ..progress import notice
+from ..sampling.options import Options
 from .common import load_model, read_text
 from .generation import Printer, check_ending, open_session, sampling_options, tokens_allowed, write
 

@@ -6,8 +6,8 @@ from argparse import Namespace
 from pathlib import Path
 
 from ..errors import Error
-from ..options import whole_number
 from ..progress import printable
+from ..sampling.options import whole_number
 from .common import load_model
 
 

@@ -4,13 +4,13 @@ import os
 from argparse import Namespace
 from pathlib import Path
 
+from ..analysis.views.trace_facts import trace_facts
+from ..analysis.views.trace_page import MARK, trace_page
 from ..errors import Error
-from ..files import write_atomically
 from ..formats.diagnose import about
-from ..inputs import check_not_input
 from ..progress import megabytes, printable
-from ..views.trace_facts import trace_facts
-from ..views.trace_page import MARK, trace_page
+from ..system.files import write_atomically
+from ..system.inputs import check_not_input
 from .common import load_model, print_report, progress_bars, read_text
 
 

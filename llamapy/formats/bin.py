@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from ..errors import Error
-from ..files import CHECKSUM, CHECKSUM_START, Part
-from ..mapping import MappedFile
+from ..graph.rope_scaling import RopeScaling
 from ..model import Config
-from ..nesting import parse_json
-from ..quant import F32, FORMATS, Matrix, padded, tile
-from ..rope import RopeScaling
+from ..quant.formats import F32, FORMATS, Matrix, padded, tile
+from ..system.files import CHECKSUM, CHECKSUM_START, Part
+from ..system.mapping import MappedFile
+from ..system.nesting import parse_json
 from ..tokenizer import KINDS
 from .checkpoint import Checkpoint, StoredTensor, valid_id, valid_ids
 from .diagnose import check_size

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from ..errors import Error
-from ..files import Part
-from ..mapping import MappedFile
 from ..model import Config
-from ..quant import BLOCK, Format, Matrix, padded
+from ..quant.formats import BLOCK, Format, Matrix, padded
+from ..system.files import Part
+from ..system.mapping import MappedFile
 from ..tokenizer import Tokenizer
 
 CHUNK_WEIGHTS = 1 << 19  # converted at a time: memory stays small however large a tensor is

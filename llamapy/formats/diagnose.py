@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import Error
-from ..inputs import note_input
-from ..nesting import parse_json
+from ..system.inputs import note_input
+from ..system.nesting import parse_json
 
 LONGEST_SETTINGS = 64 << 20  # characters in a JSON or template file; real ones reach about 2 million
 

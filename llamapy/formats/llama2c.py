@@ -11,7 +11,7 @@ import numpy as np
 from ..errors import Error
 from ..model import Config
 from ..progress import notice
-from ..quant import F32
+from ..quant.formats import F32
 from .checkpoint import Checkpoint, StoredTensor, valid_ids
 from .diagnose import check_size
 from .tokenizer_files import find_tokenizer

@@ -7,9 +7,9 @@ from functools import partial
 import numpy as np
 
 from ..errors import Error
-from ..files import Part
 from ..model import Config
-from ..quant import F32
+from ..quant.formats import F32
+from ..system.files import Part
 from ..tokenizer import tokenizer_bin
 from .checkpoint import Checkpoint, StoredTensor
 from .llama2c import MAGIC, order

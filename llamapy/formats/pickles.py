@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import Error
-from ..quant import BF16, F16, F32
+from ..quant.formats import BF16, F16, F32
 from .checkpoint import StoredTensor
 from .diagnose import about, is_pickle, read_head
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from ..errors import Error
+from ..graph.rope_scaling import LLAMA3_TURNS, RopeScaling
 from ..model import Config
 from ..progress import notice
-from ..rope import LLAMA3_TURNS, RopeScaling
 from . import llama2c, pickles
 from .checkpoint import Checkpoint, StoredTensor, tied_if_equal, valid_ids
 from .diagnose import about, check_present, check_settings, read_json

@@ -13,11 +13,11 @@ import numpy as np
 from xxhash import xxh3_128
 
 from ..errors import Error
-from ..files import CHECKSUM, checksum_fits, sole_writer, write_atomically
-from ..mapping import MappedFile
 from ..model import Config, TransformerWeights
-from ..nesting import check_nesting, parse_json
-from ..quant import Matrix
+from ..quant.formats import Matrix
+from ..system.files import CHECKSUM, checksum_fits, sole_writer, write_atomically
+from ..system.mapping import MappedFile
+from ..system.nesting import check_nesting, parse_json
 from .diagnose import about
 
 MAGIC = b"LLAMAKV\0"

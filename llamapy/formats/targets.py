@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import Error
-from ..files import Part
-from ..quant import F32, FORMATS, Format
+from ..quant.formats import F32, FORMATS, Format
+from ..system.files import Part
 from . import bin, llama2c_writer
 from .checkpoint import Checkpoint
 

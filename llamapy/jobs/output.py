@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ..errors import Error
-from ..files import sole_writer, write_atomically
 from ..formats.diagnose import about, read_json
-from ..inputs import check_not_input
-from ..nesting import parse_json
+from ..system.files import sole_writer, write_atomically
+from ..system.inputs import check_not_input
+from ..system.nesting import parse_json
 from .rows import Row
 from .worker import Record
 

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple, TextIO
 
 from ..errors import Error
 from ..formats.diagnose import about
-from ..inputs import note_input
-from ..nesting import TooDeep, parse_json
-from ..options import OPTION_NAMES
+from ..sampling.options import OPTION_NAMES
+from ..system.inputs import note_input
+from ..system.nesting import TooDeep, parse_json
 
 LONGEST_LINE = 16 << 20  # characters
 FIELDS = {"id", "prompt", "messages", "template_variables", *OPTION_NAMES}

@@ -9,8 +9,8 @@ from typing import Any
 from xxhash import xxh3_128_hexdigest
 
 from ..api import Model
+from ..engine.stream import Stream
 from ..errors import Error
-from ..stream import Stream
 from .rows import Row, check_fields
 
 LOOKAHEAD = 256  # rows under way: enough to keep the batch full while a long one holds up the output

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from xxhash import xxh3_64_intdigest
 
 from ..api import Model
-from ..stream import Completion, Stream
+from ..engine.stream import Completion, Stream
 from ..tokenizer import Tokenizer
 from .bodies import GenerationBody
 from .job import Update

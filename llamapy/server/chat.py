@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..api import Model
-from ..special_tokens import Thinking
-from ..stream import Stream
-from ..tools.grammar import reply_grammar
-from ..tools.reader import CallPart, CallReader
-from ..tools.style import CallStyle
+from ..chat.special_tokens import Thinking
+from ..chat.tools.grammar import reply_grammar
+from ..chat.tools.reader import CallPart, CallReader
+from ..chat.tools.style import CallStyle
+from ..engine.stream import Stream
 from .answer import LEAST_LOGPROB, Answer, Json, token_label
 from .bodies import ChatBody, Function
 from .job import Update

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ..api import Model
-from ..logprobs import Logprob
-from ..stream import Stream
+from ..engine.stream import Stream
+from ..sampling.logprobs import Logprob
 from ..tokenizer import TextStream
 from .answer import LEAST_LOGPROB, Answer, Json, token_label
 from .bodies import CompletionBody

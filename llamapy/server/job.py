@@ -6,8 +6,8 @@ from collections.abc import Collection
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from ..logprobs import Logprob
-from ..stream import Completion, Stream
+from ..engine.stream import Completion, Stream
+from ..sampling.logprobs import Logprob
 from .refusals import Refusal
 
 # Each alternative counts too. One takes about 100 bytes, which is far more than a token's text.

@@ -12,9 +12,9 @@ from queue import SimpleQueue
 from threading import Thread
 from typing import Any
 
-from ..engine import Engine
+from ..engine.loop import Engine
+from ..engine.stream import Stream
 from ..errors import Error
-from ..stream import Stream
 from .job import Job, Update, next_to_drop
 from .metrics import Metrics
 from .refusals import Refusal

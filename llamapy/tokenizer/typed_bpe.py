@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable
 
 from ..errors import Error
-from ..nesting import parse_json
+from ..system.nesting import parse_json
 from .base import any_of, spelled_bytes
 from .scored_bpe import ScoredBPE
 from .vocabulary import SPECIAL, TokenType, Vocabulary

@@ -10,7 +10,7 @@ from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
-from ...quant import BLOCK, padded
+from ...quant.formats import BLOCK, padded
 
 # Pointers. As in C, `p + n` is n elements further, and `p[n]` is that element.
 Floats = Annotated[Any, "float32"]

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from ...graph import Node, Tensor
-from ...quant import BF16, BLOCK, Format, padded
+from ...graph.recording import Node, Tensor
+from ...quant.formats import BF16, BLOCK, Format, padded
 from .abi import activation_words
 from .target import current_target
 

@@ -6,8 +6,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from ...graph import Graph, Node, Tensor
-from ...kv_cache import Batch, KVCache
+from ...graph.recording import Graph, Node, Tensor
+from ...kv_cache.pages import Batch, KVCache
 from ..fusing import count_readers, fuse_additions
 from .abi import Draw
 from .adapting import in_kernel_steps

@@ -4,7 +4,7 @@ import time
 
 import numpy as np
 
-from ...quant import BLOCK
+from ...quant.formats import BLOCK
 from .abi import Rows
 from .lowering import Call, constant
 from .team import ThreadTeam

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...graph import Graph
-from ...quant import BLOCK, Q4_0, Matrix, tile
+from ...graph.recording import Graph
+from ...quant.formats import BLOCK, Q4_0, Matrix, tile
 from .abi import ACTIVATION_SCALE, PlainInt4, PlainInt8, activation_words
 from .adapting import in_kernel_steps
 from .lowering import Program

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from ...errors import Error
-from ...graph import Node, Tensor
-from ...kv_cache import Batch
+from ...graph.recording import Node, Tensor
+from ...kv_cache.pages import Batch
 from ...planner import plan_buffers
-from ...quant import BLOCK, Matrix, aligned_zeros, padded, padded_floats
+from ...quant.formats import BLOCK, Matrix, aligned_zeros, padded, padded_floats
 from .abi import Rows, Tiles, attention_scratch, matmul_scratch
 from .step import StepMemory
 

@@ -16,9 +16,9 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from ...errors import Error
-from ...files import write_atomically
-from ...forking import hold_while_forking
 from ...progress import notice
+from ...system.files import write_atomically
+from ...system.forking import hold_while_forking
 from .abi import words
 from .target import Target, current_target
 
@@ -130,5 +130,9 @@ def _cache_path(target: Target, name: str) -> Path:
 @cache
 def _source_hash() -> str:
     here = Path(__file__).parent
-    sources = [*sorted(here.rglob("*.py")), here.parents[1] / "quant.py", here.parents[1] / "kv_cache.py"]
+    sources = [
+        *sorted(here.rglob("*.py")),
+        here.parents[1] / "quant/formats.py",
+        here.parents[1] / "kv_cache/pages.py",
+    ]
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()

@@ -4,10 +4,10 @@ from array import array
 
 import numpy as np
 
-from ...graph import Node
-from ...kv_cache import Batch, CacheLayer, KVCache, Sequence
+from ...graph.recording import Node
+from ...kv_cache.pages import Batch, CacheLayer, KVCache, Sequence
 from .abi import SEGMENT, SPAN, Step
-from .pages import HostPages
+from .kv_memory import HostPages
 
 
 def blank_batch(rows: int) -> tuple[Batch, KVCache]:

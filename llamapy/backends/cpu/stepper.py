@@ -4,8 +4,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from ...graph import Graph, Tensor
-from ...kv_cache import Batch, KVCache
+from ...graph.recording import Graph, Tensor
+from ...kv_cache.pages import Batch, KVCache
 from .adapting import in_kernel_steps
 from .lowering import Program
 from .step import StepMemory

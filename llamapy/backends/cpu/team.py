@@ -11,8 +11,8 @@ from queue import SimpleQueue
 
 import numpy as np
 
-from ...forking import reset_in_children
-from ...quant import aligned_zeros, padded
+from ...quant.formats import aligned_zeros, padded
+from ...system.forking import reset_in_children
 from .abi import COUNTER_STRIDE, Instruction, Team, words
 from .lowering import Call
 from .native import load_libraries

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import replace
 
-from ...graph import Node, Tensor
+from ...graph.recording import Node, Tensor
 
 
 def inputs_first(nodes: list[Node]) -> list[Node]:

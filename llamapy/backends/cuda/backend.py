@@ -10,17 +10,17 @@ from numba import cuda
 from numba.cuda.cudadrv.driver import CudaAPIError
 
 from ...errors import Error
-from ...graph import Node, Tensor
-from ...kv_cache import Batch, KVCache
-from ...quant import Matrix, padded_floats
+from ...graph.recording import Node, Tensor
+from ...kv_cache.pages import Batch, KVCache
+from ...quant.formats import Matrix, padded_floats
 from ..fusing import fuse_additions
 from . import primitives
 from .adapting import fuse_ropes, inputs_first
 from .kernels.attention import LARGEST_HEAD
 from .kernels.weights import FORMATS
+from .kv_memory import DevicePages
 from .lowering import COPIES, OPERATIONS, Lowering
 from .memory import UNPACKED_BYTES, Memory
-from .pages import DevicePages
 from .step import StepMemory, rounded_up
 
 CUBLAS_BYTES = 32 << 20  # its workspace

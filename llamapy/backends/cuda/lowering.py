@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from ...graph import Node, Tensor
-from ...quant import BLOCK, F32, padded
+from ...graph.recording import Node, Tensor
+from ...quant.formats import BLOCK, F32, padded
 from .adapting import in_launch_groups
 from .kernels import attention, matmul, operators, weights
 from .kernels.warps import MOST_THREADS, WARP, Rounded
+from .kv_memory import DevicePages
 from .memory import MOST_DECODED, Memory, shaped
-from .pages import DevicePages
 from .step import StepMemory, rounded_up
 
 type Launch = Callable[[], None]

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from ...graph import Node, Tensor
+from ...graph.recording import Node, Tensor
 from ...planner import plan_buffers
-from ...quant import BLOCK, Matrix, padded, padded_floats
+from ...quant.formats import BLOCK, Matrix, padded, padded_floats
 from .kernels.warps import Array, Rounded
 from .kernels.weights import Tiles
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...errors import Error
-from ...quant import padded
+from ...quant.formats import padded
 
 MAGIC = b"GGUF"
 # Real headers reach about 15 MB, half a million items in an array, and a thousand keys or tensors.

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from ...errors import Error
-from ...nesting import parse_json
-from ...quant import BF16, F16, F32, Q4_0, Q4_1, Q4_K, Q5_0, Q5_1, Q5_K, Q6_K, Q8_0, Format
+from ...quant.formats import BF16, F16, F32, Q4_0, Q4_1, Q4_K, Q5_0, Q5_1, Q5_K, Q6_K, Q8_0, Format
+from ...system.nesting import parse_json
 from ..checkpoint import Checkpoint, StoredTensor, tied_if_equal
 from ..diagnose import about, check_not_cut, check_present, read_head
 from ..naming import GGUF

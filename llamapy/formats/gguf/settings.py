@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from ...errors import Error
+from ...graph.rope_scaling import YARN_TURNS, RopeScaling, yarn_magnitude
 from ...model import Config
-from ...rope import YARN_TURNS, RopeScaling, yarn_magnitude
 from ..checkpoint import StoredTensor
 from ..diagnose import check_settings
 from ..naming import GGUF

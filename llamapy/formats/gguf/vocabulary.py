@@ -5,8 +5,8 @@ from contextlib import suppress
 from typing import Any
 
 from ...errors import Error
-from ...nesting import parse_json
 from ...progress import notice
+from ...system.nesting import parse_json
 from ...tokenizer import HuggingFaceTokenizer, Tokenizer, TokenType, TypedBPE, Vocabulary
 from ...tokenizer.tokenizer_json import SPLITS, scores_from_merges
 from ...tokenizer.vocabulary import SPECIAL

@@ -10,8 +10,8 @@ import gguf
 import numpy as np
 
 from ...errors import Error
-from ...files import Part
-from ...quant import F32
+from ...quant.formats import F32
+from ...system.files import Part
 from ..checkpoint import Checkpoint, StoredTensor
 from ..naming import GGUF
 from . import settings, vocabulary

@@ -9,7 +9,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from ...errors import Error
-from ...quant import BF16, F16, F32
+from ...quant.formats import BF16, F16, F32
 from .. import pickles
 from ..checkpoint import Checkpoint, StoredTensor, tied_if_equal, valid_ids
 from ..diagnose import about, check_present, read_head, read_json, read_text

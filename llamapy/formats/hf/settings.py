@@ -4,8 +4,8 @@ import math
 from typing import Any
 
 from ...errors import Error
+from ...graph.rope_scaling import YARN_TURNS, RopeScaling, yarn_magnitude
 from ...model import Config
-from ...rope import YARN_TURNS, RopeScaling, yarn_magnitude
 from ..diagnose import check_settings
 
 _FIELDS = {

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import Error
-from ...files import Part
+from ...system.files import Part
 from ..checkpoint import Checkpoint, StoredTensor
 from ..naming import HUGGING_FACE
 from .reader import NAMED_TEMPLATES, ORIGIN

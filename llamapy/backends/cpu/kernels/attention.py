@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 from numba import float32
 
-from ....kv_cache import PAGE
-from ....quant import BLOCK
+from ....kv_cache.pages import PAGE
+from ....quant.formats import BLOCK
 from ..abi import LARGEST_CACHED, MOST_QUERIES, SEGMENT, Floats, Heads, Ints, Job, Rows, Span, Step, Words
 from .language import as_floats, as_halves, as_words, inline, prefetch, prefetch_to_l2, read, round_up, row
 from .operators import clear_padding

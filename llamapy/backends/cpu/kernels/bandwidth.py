@@ -1,6 +1,6 @@
 """Reading memory and nothing else: the limit that decoding is measured against."""
 
-from ....quant import BLOCK
+from ....quant.formats import BLOCK
 from ..abi import Job, Rows
 from .language import as_bytes, row
 from .simd import fetch_ahead, load, store, zeros

@@ -6,7 +6,7 @@ which are a whole part in every format but q6_k.
 
 from collections.abc import Callable
 
-from ....quant import BF16, BLOCK, Format
+from ....quant.formats import BF16, BLOCK, Format
 from ..abi import ACTIVATION_SCALE, ACTIVATION_TERMS, Bytes, Floats
 from .language import as_words, inline
 from .simd import (

@@ -6,7 +6,7 @@ code of their own: a larger team is handed the same jobs.
 
 from numba import float32, int32
 
-from ....quant import BLOCK, Q4_0
+from ....quant.formats import BLOCK, Q4_0
 from ..abi import ACTIVATION_SCALE, ACTIVATION_TERMS, Job, PlainInt4, PlainInt8, Rows, Tiles, activation_words
 from .language import as_words, inline, row
 from .simd import dot_unsigned, float_bits, fma, load, store, to_float, zeros

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from ....quant import FORMATS
+from ....quant.formats import FORMATS
 from . import bandwidth, ladder, operators, quantize, sampling, threads, weights
 from .attention import attention_kernels
 from .matmul import matmul_kernels

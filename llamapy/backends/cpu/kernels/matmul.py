@@ -8,7 +8,7 @@ activation once for many weights. `blocks.py` has the arithmetic.
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ....quant import BLOCK, Q4_0, Q8_0, Format
+from ....quant.formats import BLOCK, Q4_0, Q8_0, Format
 from ..abi import Bytes, Floats, Job, Rows, Step, Tiles, activation_words
 from .blocks import float_block, quantized_block, takes_narrowed
 from .language import as_bytes, as_words, inline, prefetch, prefetch_to_l2, prefetch_to_write, row

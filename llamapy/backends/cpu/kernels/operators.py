@@ -8,7 +8,7 @@ import math
 
 from numba import float32
 
-from ....quant import BLOCK
+from ....quant.formats import BLOCK
 from ..abi import Floats, Job, Rows, Step
 from .language import inline, row
 from .simd import exp, fma, load, scalar, sqrt, store, sum_lanes, zeros

@@ -2,7 +2,7 @@
 
 from numba import int32
 
-from ....quant import BLOCK
+from ....quant.formats import BLOCK
 from ..abi import ACTIVATION_SCALE, ACTIVATION_TERMS, Job, Rows, activation_words
 from .language import as_bytes, as_words, inline, row
 from .simd import (

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ....quant import BLOCK, Format
+from ....quant.formats import BLOCK, Format
 from ..abi import Bytes
 from .language import as_floats, as_halves, as_words, inline
 from .simd import Vector, from_bits, load, to_float

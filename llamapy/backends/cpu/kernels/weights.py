@@ -5,7 +5,7 @@ With four bits, the choice of a block's scale matters. So several are tried at o
 
 from numba import float32
 
-from ....quant import BLOCK
+from ....quant.formats import BLOCK
 from ..abi import FEEDBACK_TRIALS, LARGEST_HALF, Bytes, Floats, Ints
 from .language import as_halves, inline
 from .quantize import largest_magnitude

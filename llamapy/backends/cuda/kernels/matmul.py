@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from numba import cuda
 from numpy import float32, int32
 
-from ....quant import BLOCK, Format
+from ....quant.formats import BLOCK, Format
 from ..primitives import dp4a, inline, kernel
 from .operators import COLUMNS
 from .warps import MOST_THREADS, MOST_WARPS, WARP, ZERO, Array, Rounded, block_max, column_and_row, natural

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from numba import cuda
 from numpy import float32, int32, uint8
 
-from ....quant import BLOCK
+from ....quant.formats import BLOCK
 from ..primitives import exchange, inline
 
 Array = Any  # in the GPU's memory. A tensor is (capacity, padded width) float32, with zeros for padding

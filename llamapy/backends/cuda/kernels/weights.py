@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from numba import cuda
 from numpy import float32, int8, uint32
 
-from ....quant import BF16, BLOCK, F16, F32, Q4_0, Q8_0, Format
+from ....quant.formats import BF16, BLOCK, F16, F32, Q4_0, Q8_0, Format
 from ..primitives import inline, kernel
 from .operators import COLUMNS, Step
 from .warps import WARP, Array, column_and_row

@@ -1,0 +1,82 @@
+"""Run a trace, and keep what its page shows."""
+
+import base64
+import inspect
+import zlib
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from ...api import Model
+from ...errors import Error
+from ...graph.recording import Graph
+from ...model import forward
+from ...progress import Progress, printable
+from ...sampling.logprobs import Logprob, log_softmax
+from ...tokenizer import Tokenizer
+from .nodes import described
+
+MOST_TOKENS = 1024  # the attention maps grow with the square of this
+CANDIDATES = 10  # shown for each position
+
+type Choice = tuple[int, float]  # a token and its probability
+
+
+def trace_facts(model: Model, tokens: list[int], progress: Progress) -> dict[str, Any]:
+    if len(tokens) > MOST_TOKENS:
+        raise Error(
+            f"the prompt has {len(tokens):,} tokens, but a page shows at most {MOST_TOKENS:,}; shorten it"
+        )
+    trace, nodes, known = model.trace(tokens), model.graph.nodes, model.tokenizer.vocab_size
+    operations, attention, predictions = described(nodes), [], []
+    for index, (node, values) in enumerate(trace):
+        low, high = float(values.min()), float(values.max())
+        if not np.isfinite([low, high]).all():
+            raise Error(f"{node.name} computed NaN or infinity: the weights are damaged; get the file again")
+        last_row = base64.b64encode(values[-1].astype("<f4").tobytes()).decode()
+        operations[index] |= {"line": node.line, "low": low, "high": high, "last_row": last_row}
+        if node.operation == "attention":
+            attention.append(_packed(trace.attention_weights()))
+        if node.layer is not None and nodes[index + 1].layer != node.layer:
+            predictions.append([_likeliest(row, 1)[0] for row in trace.predict(values)[:, :known]])
+        progress("tracing", index + 1, len(nodes))
+    candidates = [_likeliest(row, CANDIDATES) for row in values[:, :known]]
+    for operation, seconds in zip(operations, trace.timings(), strict=True):
+        operation["seconds"] = seconds
+
+    shown = {*tokens, *(token for choices in predictions + candidates for token, _ in choices)}
+    source, first_line = inspect.getsourcelines(forward)
+    return {
+        "config": asdict(model.config),
+        "threads": model.threads,
+        "tokens": tokens,
+        "pieces": {token: _piece(model.tokenizer, token) for token in shown},
+        "source": {"lines": [line.rstrip() for line in source], "first_line": first_line},
+        "formulas": {node.operation: inspect.getdoc(getattr(Graph, node.operation)) for node in nodes},
+        "operations": operations,
+        "attention": attention,  # by layer
+        "predictions": predictions,  # by layer and position
+        "candidates": candidates,  # by position
+    }
+
+
+def _packed(weights: np.ndarray) -> str:
+    """Each head's lower triangle, row by row. A byte holds a weight's square root, so small ones show."""
+    triangles = weights[:, np.tri(weights.shape[1], dtype=bool)]
+    levels = np.rint(np.sqrt(triangles.clip(0, 1)) * 255).astype(np.uint8)
+    return base64.b64encode(zlib.compress(levels.tobytes(), 1)).decode()
+
+
+def _likeliest(logits: np.ndarray, count: int) -> list[Choice]:
+    logprobs = log_softmax(logits)
+    best = int(logprobs.argmax())
+    top = Logprob.of(best, logprobs, count).top if count > 1 else {best: logprobs.item(best)}
+    return [(token, round(float(np.exp(logprob)), 5)) for token, logprob in top.items()]
+
+
+def _piece(tokenizer: Tokenizer, token: int) -> str:
+    """Control tokens, control characters and parts of characters are all made visible."""
+    if token >= tokenizer.vocab_size:  # a model may have spare ids
+        return f"<{token}>"
+    return printable(tokenizer.piece(token).decode(errors="backslashreplace") or tokenizer.spelling(token))

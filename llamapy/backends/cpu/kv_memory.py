@@ -1,0 +1,92 @@
+"""The KV cache's pages in the CPU's memory, which is taken as they are used."""
+
+import mmap
+from array import array
+from functools import cache
+
+import numpy as np
+
+from ...graph.recording import Node
+from ...kv_cache.pages import NO_PAGE, CacheLayer, KVCache
+from ...quant.formats import padded
+from ..kv_memory import PageMemory, head_elements, page_bytes
+from .abi import LARGEST_CACHED, Heads
+from .target import current_target
+
+
+def in_whole_groups(pages: int) -> int:
+    return pages - pages % _pages_per_group(pages)
+
+
+def _pages_per_group(limit: int) -> int:
+    """Several, so that attention reads long runs, but not where rounding to that would waste much."""
+    return min(max(limit // 32, 1), 8)
+
+
+def _recoded(halves: np.ndarray, precision: str) -> np.ndarray:
+    """From bf16 to f16, or back. NumPy is told f16 for both, and only moves the bits."""
+    return _table(precision).take(halves.view(np.uint16)).view(np.float16)
+
+
+@cache
+def _table(precision: str) -> np.ndarray:
+    """Looking all 65,536 numbers up is several times faster than converting a session's millions."""
+    from ml_dtypes import bfloat16  # slow to import
+
+    source, target = (np.float16, bfloat16) if precision == "bf16" else (bfloat16, np.float16)
+    with np.errstate(invalid="ignore"):
+        numbers = np.arange(2**16, dtype=np.uint16).view(source).astype(np.float32)
+        return numbers.clip(-LARGEST_CACHED["bf16"], LARGEST_CACHED["bf16"]).astype(target).view(np.uint16)
+
+
+class HostPages(PageMemory):
+    """Pages lie in groups: (layer, KV head, page, keys and values)."""
+
+    def __init__(self, cache: KVCache, nodes: list[Node]) -> None:
+        super().__init__(cache, nodes)
+        self._together = _pages_per_group(cache.limit)
+        self._pages: list[np.ndarray] = []  # each (layer, KV head, keys and values)
+        self._addresses = {NO_PAGE: 0}
+        in_bf16 = self._layer.coarse and current_target().multiplies_bf16
+        self.precision, self._pair = ("bf16", 2) if in_bf16 else (self._layer.dtype, 1)
+
+    def heads(self, layer: CacheLayer, query_width: int) -> Heads:
+        size, stride = layer.head_size, self._together * head_elements(layer) // self._pair
+        group, offset = (
+            query_width // size // layer.kv_heads,
+            self.layers.index(layer) * layer.kv_heads * stride,
+        )
+        window = layer.window or 2**31
+        return Heads(layer.kv_heads, group, size, padded(size), size**-0.5, window, offset, stride)
+
+    def addresses(self, pages: list[int]) -> array[int]:
+        return array("q", map(self._addresses.__getitem__, pages) if self.layers else ())
+
+    def grow(self) -> None:
+        """Catch up with the bookkeeping. This may be repeated, should Ctrl-C come in the middle."""
+        while self.layers and len(self._pages) < len(self._cache.holders):
+            # Not NumPy's zeros, which ask for huge pages. A virtual machine may be slow to provide those,
+            # which took a sixth of the time to read a prompt, and attention gains only 1% from them.
+            zeros = mmap.mmap(-1, self._together * page_bytes(self.layers), access=mmap.ACCESS_COPY)
+            shape = len(self.layers), self._layer.kv_heads, self._together, -1
+            pages = list(np.moveaxis(np.frombuffer(zeros, self.dtype).reshape(shape), 2, 0))
+            self._addresses |= {
+                number: page.ctypes.data for number, page in enumerate(pages, len(self._pages))
+            }
+            self._pages += pages
+
+    def copy(self, source: int, target: int) -> None:
+        self._fetch(target)[...] = self._fetch(source)
+
+    def _fetch(self, number: int) -> np.ndarray:
+        self.grow()
+        return self._pages[number]
+
+    def _store(self, number: int, page: np.ndarray) -> None:
+        pass  # it was changed in place
+
+    def _decoded(self, stored: np.ndarray) -> np.ndarray:
+        return _recoded(stored, "f16") if self.precision == "bf16" else stored
+
+    def _encoded(self, given: np.ndarray) -> np.ndarray:
+        return _recoded(given, "bf16") if self.precision == "bf16" else given

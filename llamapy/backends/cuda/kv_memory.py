@@ -1,0 +1,30 @@
+"""The KV cache's pages in the GPU's memory. All are taken at load, so a run cannot end for want of one."""
+
+from typing import Any
+
+import numpy as np
+from numba import cuda
+
+from ...graph.recording import Node
+from ...kv_cache.pages import KVCache
+from ..kv_memory import PageMemory, head_elements
+
+
+class DevicePages(PageMemory):
+    def __init__(self, cache: KVCache, nodes: list[Node], stream: Any) -> None:
+        super().__init__(cache, nodes)
+        shape = cache.limit, len(self.layers), self._layer.kv_heads, head_elements(self._layer)
+        self._stream = stream
+        self.pool: Any = cuda.device_array(shape, self.dtype, stream=stream) if self.layers else None
+
+    def copy(self, source: int, target: int) -> None:
+        self.pool[target].copy_to_device(self.pool[source], self._stream)
+
+    def _fetch(self, number: int) -> np.ndarray:
+        page = self.pool[number].copy_to_host(stream=self._stream)
+        self._stream.synchronize()
+        return page
+
+    def _store(self, number: int, page: np.ndarray) -> None:
+        self.pool[number].copy_to_device(page, self._stream)
+        self._stream.synchronize()

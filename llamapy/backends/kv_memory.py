@@ -1,0 +1,115 @@
+"""The memory behind the KV cache's page numbers. Each device keeps the layers whose attention it computes."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ..graph.recording import Node
+from ..kv_cache.pages import PAGE, CacheLayer, KVCache, pages_for
+from ..quant.formats import padded
+
+_DTYPES: dict[str, np.dtype] = {"f16": np.dtype("<f2"), "f32": np.dtype("<f4")}
+
+
+def head_elements(layer: CacheLayer) -> int:
+    """In a page, a KV head has keys (size, PAGE), then values (PAGE, padded size)."""
+    return PAGE * (layer.head_size + padded(layer.head_size))
+
+
+def page_bytes(layers: list[CacheLayer]) -> int:
+    return sum(layer.kv_heads * head_elements(layer) * _DTYPES[layer.dtype].itemsize for layer in layers)
+
+
+class PageMemory(ABC):
+    """One device's share of every page."""
+
+    _pair = 1  # neighbours in a sum that are stored side by side
+
+    def __init__(self, cache: KVCache, nodes: list[Node]) -> None:
+        used = {x for node in nodes for x in node.inputs if isinstance(x, CacheLayer)}
+        self.layers = [layer for layer in cache.layers if layer in used]
+        self._cache, self._layer = cache, cache.layers[0]  # the layers are alike
+        self.dtype = _DTYPES[self._layer.dtype]
+
+    @abstractmethod
+    def copy(self, source: int, target: int) -> None: ...
+
+    @abstractmethod
+    def _fetch(self, number: int) -> np.ndarray:
+        """A page in main memory: (layer, KV head, keys and values)."""
+
+    @abstractmethod
+    def _store(self, number: int, page: np.ndarray) -> None: ...
+
+    def _decoded(self, stored: np.ndarray) -> np.ndarray:
+        return stored
+
+    def _encoded(self, given: np.ndarray) -> np.ndarray:
+        return given
+
+    def read(self, number: int, place: int, slots: np.ndarray) -> None:
+        """Fill in its layers of `slots`, from that place in a page on."""
+        for stored, places, given, layers in self._beside(self._fetch(number), place, slots):
+            given[:, layers] = self._decoded(stored[places])
+
+    def write(self, number: int, place: int, slots: np.ndarray) -> None:
+        page = self._fetch(number)
+        for stored, places, given, layers in self._beside(page, place, slots):
+            stored[places] = self._encoded(given[:, layers])
+        self._store(number, page)
+
+    def _beside(
+        self, page: np.ndarray, place: int, slots: np.ndarray
+    ) -> Iterator[tuple[np.ndarray, Any, np.ndarray, Any]]:
+        """For the keys, then the values: a view of the page and which slots, a view of `slots` and which
+        layers. The two hold the same numbers."""
+        (count, all_layers, _, kv_heads, size), pair, here = slots.shape, self._pair, len(self.layers)
+        places = place + np.arange(count)
+        layers = slice(None) if here == all_layers else [layer.index for layer in self.layers]
+        keys = page[..., : size * PAGE].reshape(here, kv_heads, -1, PAGE, pair).transpose(3, 0, 1, 2, 4)
+        yield keys, places, slots[:, :, 0].reshape(count, all_layers, kv_heads, -1, pair), layers
+        values = page[..., size * PAGE :].reshape(here, kv_heads, PAGE // pair, -1, pair)
+        yield values.transpose(2, 4, 0, 1, 3)[..., :size], divmod(places, pair), slots[:, :, 1], layers
+
+
+class Pages:
+    """All the shares together."""
+
+    def __init__(self, cache: KVCache, shares: list[PageMemory]) -> None:
+        self._cache, self._shares, layer = cache, [share for share in shares if share.layers], cache.layers[0]
+        self.dtype = _DTYPES[layer.dtype]
+        self.slot_shape = len(cache.layers), 2, layer.kv_heads, layer.head_size  # keys come first
+
+    def update(self) -> None:
+        """Make the copies that the bookkeeping asks for. Each may be repeated, should Ctrl-C interrupt it."""
+        copies = self._cache.copies
+        while copies:
+            for share in self._shares:
+                share.copy(*copies[0])
+            copies.popleft()
+
+    def read(self, pages: list[int], start: int, stop: int) -> np.ndarray:
+        """(slots, *slot_shape)"""
+        slots = np.empty((stop - start, *self.slot_shape), self.dtype)
+        for share, *part in self._parts(pages, start, slots):
+            share.read(*part)
+        return slots
+
+    def write(self, pages: list[int], start: int, slots: np.ndarray) -> None:
+        for share, *part in self._parts(pages, start, slots):
+            share.write(*part)
+
+    def _parts(self, pages: list[int], start: int, slots: np.ndarray) -> Iterator[tuple[Any, ...]]:
+        """A share, a page, the first place in it, and the view of `slots` that goes there."""
+        self.update()
+        for index in range(start // PAGE, pages_for(start + len(slots))):
+            first = index * PAGE
+            for share in self._shares:
+                yield (
+                    share,
+                    pages[index],
+                    max(start - first, 0),
+                    slots[max(first - start, 0) : first + PAGE - start],
+                )

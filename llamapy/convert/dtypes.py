@@ -1,0 +1,153 @@
+"""Changing the format of a checkpoint's weights, and putting them in memory as the kernels read them."""
+
+from collections import Counter, deque
+from collections.abc import Generator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from ..backends.cpu.machine import usable_cores
+from ..backends.cpu.native import load_libraries
+from ..errors import Error
+from ..formats.bin import kernel_order
+from ..formats.checkpoint import Checkpoint, StoredTensor
+from ..formats.diagnose import about
+from ..formats.targets import TARGETS
+from ..model import TransformerWeights
+from ..progress import Progress, megabytes, notice
+from ..quant.formats import BF16, BLOCK, F16, F32, FORMATS, Q4_0, Q8_0, Format, Matrix, aligned_zeros, tile
+from ..system.files import Part, checksum_fits
+
+MOST_THREADS = 8  # more would only wait for the disk, or for the interpreter
+
+
+def choose_formats(source: Checkpoint, dtype: str | None, target: str = "bin") -> dict[str, Format]:
+    """A format for each tensor: `dtype`, or as stored, or wider where the target cannot hold that."""
+    holds = TARGETS[target].holds
+    # Four bits cost most in the classifier, whose errors no later layer evens out.
+    classifier = "token_embedding" if source.config.tied_classifier else "classifier"
+    formats, growth = {}, Counter[tuple[Format, Format]]()
+    for name, tensor in source.tensors.items():
+        wanted = FORMATS[dtype] if dtype else tensor.format
+        wanted = Q8_0 if dtype == Q4_0.name and name == classifier else wanted
+        formats[name] = format = wanted if len(tensor.shape) == 2 else F32
+        if not holds(format, tensor.columns):
+            # f16 errs far less than quantising does, but only f32 keeps every value as it is stored.
+            narrow = (dtype or target == "bin") and holds(F16, tensor.columns)
+            formats[name] = wider = F16 if narrow else F32
+            if format.quantized and not target.startswith("llama2c"):
+                extra = wider.row_bytes(tensor.columns) - format.row_bytes(tensor.columns)
+                growth[format, wider] += tensor.shape[0] * extra
+    for (format, wider), size in growth.items():
+        cause = "have no kernel" if target == "bin" else f"do not fit the {target} format"
+        cost = f"{megabytes(size)} more {'memory' if target == 'bin' else 'on disk'}"
+        notice(f"{format.name} weights that {cause} are widened to {wider.name}: {cost}")
+    return formats
+
+
+def converted(source: Checkpoint, formats: dict[str, Format]) -> Checkpoint:
+    """The same model, whose tensors are checked and converted as they are read."""
+
+    def read(name: str, start: int, stop: int) -> np.ndarray:
+        tensor, format = source.tensors[name], formats[name]
+        with about(source.files[0]):
+            if format is tensor.format and format is not F32:
+                return tensor.read(start, stop)
+            try:
+                return encode(tensor.values(start, stop), format)
+            except Error as error:
+                raise Error(f"cannot convert the tensor {name}: {error}") from None
+
+    tensors = {}
+    for name, tensor in source.tensors.items():
+        format, kept = formats[name], formats[name] is tensor.format
+        if format.quantized and not kept:
+            load_libraries("quantize")  # here, where Ctrl-C can reach the compiler
+        with about(source.files[0]):
+            if not name.endswith((".bq", ".bk", ".bv")) and _all_zeros(tensor):
+                raise Error(
+                    f"the tensor {name} is all zeros, as in an unfinished download; get the model again"
+                )
+        tensors[name] = StoredTensor(
+            tensor.shape, format, partial(read, name), tensor.tiled if kept else None
+        )
+    if source.checksummed is not None and not checksum_fits(source.checksummed):
+        raise Error(f"{source.files[0]}: the file is damaged, as its checksum shows; get or export it again")
+    return replace(source, tensors=tensors)
+
+
+def _all_zeros(tensor: StoredTensor) -> bool:
+    if tensor.tiled:
+        return not (tensor.tiled.data[:64].any() or tensor.tiled.data.any())
+    return not any(tensor.read(*rows).any() for rows in [(0, 1), *tensor.chunks()])
+
+
+def encode(values: np.ndarray, format: Format) -> np.ndarray:
+    """(rows, columns) float32 as stored rows, (rows, bytes)."""
+    if format.quantized:
+        if values.shape[1] % BLOCK:
+            values = np.pad(values, [(0, 0), (0, -values.shape[1] % BLOCK)])
+        values = np.ascontiguousarray(values, np.float32)
+        rows = np.empty((len(values), format.row_bytes(values.shape[1])), np.uint8)
+        fits = load_libraries("quantize")["quantize"].call(
+            f"quantize_{format.name}", rows, values, values.size
+        )
+    else:
+        with np.errstate(over="ignore", invalid="ignore"):
+            rows = np.ascontiguousarray(values, _float_type(format))
+            fits = bool(np.isfinite(rows).all())
+    if not fits:
+        raise Error("it holds NaN, infinity, or a value too large for the format")
+    return rows.view(np.uint8)
+
+
+def matrix_of(values: np.ndarray, format: Format = F32) -> Matrix:
+    """(outputs, inputs) numbers, as weights that the kernels can read."""
+    return Matrix(format, values.shape, tile(format, encode(values.astype(np.float32), format)))
+
+
+def _float_type(format: Format) -> type:
+    if format is BF16:
+        from ml_dtypes import bfloat16  # NumPy has none, and this library is slow to import
+
+        return bfloat16
+    return np.float16 if format is F16 else np.float32
+
+
+def made_in_order(parts: list[Part]) -> Generator[np.ndarray]:
+    """Each part's bytes, while other threads make the next few."""
+    threads = min(usable_cores(), MOST_THREADS)
+    pending: deque[Future[np.ndarray]] = deque()
+    with ThreadPoolExecutor(threads) as pool:
+        for part in parts:
+            pending.append(pool.submit(part.make))
+            if len(pending) > 4 * threads:
+                yield pending.popleft().result().ravel().view(np.uint8)
+        while pending:
+            yield pending.popleft().result().ravel().view(np.uint8)
+
+
+def load_weights(source: Checkpoint, progress: Progress) -> TransformerWeights:
+    return TransformerWeights.from_tensors(source.config, load_tensors(source.tensors, progress))
+
+
+def load_tensors(tensors: dict[str, StoredTensor], progress: Progress) -> dict[str, Matrix | np.ndarray]:
+    """Tiles that a file has stay where they are mapped. The rest go into one allocation."""
+    loose = {name: tensor for name, tensor in tensors.items() if len(tensor.shape) == 2 and not tensor.tiled}
+    parts = [part for tensor in loose.values() for part in kernel_order(tensor)]
+    memory, done = aligned_zeros(sum(part.size for part in parts)), 0
+    for tiles in made_in_order(parts):
+        memory[done : done + len(tiles)] = tiles
+        done += len(tiles)
+        progress("converting", done, len(memory))
+
+    weights: dict[str, Matrix | np.ndarray] = {}
+    for name, tensor in tensors.items():
+        if name in loose:
+            data, memory = np.split(memory, [tensor.format.nbytes(tensor.shape)])
+            weights[name] = Matrix(tensor.format, tensor.shape, data)
+        else:
+            weights[name] = tensor.tiled or tensor.values(0, tensor.shape[0]).ravel()
+    return weights

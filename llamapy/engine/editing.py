@@ -1,0 +1,312 @@
+"""`model.cache`: decoding batches and editing sequences by hand, as programs do with llama.cpp."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import groupby, islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..chat.conversation import checked_messages
+from ..errors import CacheFull, Error, FileChanged
+from ..formats import session
+from ..formats.diagnose import about
+from ..formats.locate import PathLike
+from ..graph.rope_scaling import turned
+from ..kv_cache.pages import NO_PAGE, PAGE, UNLIMITED, Chunk, Sequence
+from ..sampling.options import whole_number
+from ..tokenizer.base import checked_ids
+from .loop import BATCH_CAPACITY, Engine
+
+
+class Entry(NamedTuple):
+    token: int
+    position: int
+    sequence: int = 0
+    wants_logits: bool = False
+
+
+class Cache:
+    """Numbered sequences, which keep their pages until removed. A call that fails changes nothing."""
+
+    def __init__(self, engine: Engine, context: int) -> None:
+        self._engine, self._pages, self._context = engine, engine.cache, context
+        self._sequences: dict[int, Sequence] = {}
+
+    def decode(self, batch: Iterable[tuple[int, int, int, bool]]) -> np.ndarray:
+        """Append each entry to its sequence. Returns (entries that want logits, vocab_size), in order."""
+        try:
+            entries = [Entry(*entry) for entry in batch]
+        except TypeError:
+            raise Error("a batch is a list of (token, position, sequence, wants_logits)") from None
+        tokens = checked_ids([entry.token for entry in entries], self._engine.config.vocab_size)
+        with self._locked():
+            rows_of: dict[int, list[int]] = {}
+            for row, entry in enumerate(entries):
+                rows_of.setdefault(_number(entry.sequence), []).append(row)
+            sequences = {number: self._get(number) for number in rows_of}
+            chunks = [self._chunk(n, sequences[n], [entries[row] for row in rows_of[n]]) for n in rows_of]
+            for sequence in sequences.values():
+                self._catch_up(sequence)
+            self._check_room(chunks)
+
+            wanted = [row for rows in rows_of.values() for row in rows if entries[row].wants_logits]
+            logits = np.empty((len(wanted), self._engine.config.vocab_size), np.float32)
+            try:
+                for chunk, rows in zip(chunks, rows_of.values(), strict=True):
+                    chunk.sequence.tokens += [tokens[row] for row in rows]
+                    chunk.sequence.positions.extend(int(entries[row].position) for row in rows)
+                    with self._pages:
+                        self._pages.reserve(chunk.sequence, chunk.stop)
+                self._compute(chunks, logits, np.argsort(np.argsort(wanted)))
+            except BaseException:
+                for chunk in chunks:
+                    self._truncate(chunk.sequence, chunk.start)
+                raise
+            self._sequences |= sequences
+            return logits
+
+    def assign(self, sequence: int, tokens: Iterable[int]) -> None:
+        """Replace a sequence with tokens from position 0 on, computing only what no cached prefix covers."""
+        ids = checked_ids(tokens, self._engine.config.vocab_size)
+        if len(ids) > self._context:
+            raise Error(f"these are {len(ids)} tokens, but the context holds {self._context}")
+        with self._locked(), self._replacing(sequence, Sequence(ids, positions=list(range(len(ids))))) as new:
+            self._catch_up(new)
+
+    def tokens(self, sequence: int) -> list[int]:
+        with self._locked():
+            return list(self._get(sequence).tokens)
+
+    def positions(self, sequence: int) -> list[int]:
+        with self._locked():
+            return list(self._get(sequence).positions)
+
+    def sequences(self) -> list[int]:
+        with self._locked():
+            return sorted(number for number, sequence in self._sequences.items() if sequence.tokens)
+
+    @property
+    def free_pages(self) -> int:
+        """Of 32 tokens each. Those that are kept only for reuse count as free."""
+        with self._locked():
+            return self._pages.available
+
+    @property
+    def used_pages(self) -> int:
+        return self._pages.limit - self.free_pages
+
+    def remove(self, sequence: int, start: int = 0, stop: int | None = None) -> None:
+        """Positions `start` to `stop`. Later tokens keep theirs."""
+        with self._locked():
+            held = self._get(sequence)
+            first, last = _slots(held, start, stop)
+            if last == len(held.tokens):
+                self._truncate(held, first)
+            elif first < last:
+                self._rewrite(held, first, last, held.positions[last:])
+            if not held.tokens:
+                self._sequences.pop(sequence, None)
+
+    def shift(self, sequence: int, delta: int, start: int = 0, stop: int | None = None) -> None:
+        """Add `delta` to the positions from `start` to `stop`."""
+        with self._locked():
+            held, delta = self._get(sequence), whole_number("delta", delta, -self._context, self._context)
+            (first, last), positions = _slots(held, start, stop), held.positions
+            if first == last or not delta:
+                return
+            before = positions[first - 1] if first else -1
+            after = positions[last] if last < len(positions) else self._context
+            if not before < positions[first] + delta <= positions[last - 1] + delta < after:
+                raise Error(f"a shift of {delta} leaves the free positions, {before + 1} to {after - 1}")
+            self._rewrite(held, first, first, [p + delta for p in positions[first:last]] + positions[last:])
+
+    def copy(self, source: int, target: int) -> None:
+        """Replace `target`. The two share their pages until one of them writes."""
+        with self._locked():
+            held = self._get(source)
+            twin = Sequence(list(held.tokens), positions=list(held.positions), edited=held.edited)
+            with self._replacing(target, twin), self._pages:
+                self._pages.adopt(twin, held.computed, held.pages)
+
+    def keep(self, sequence: int) -> None:
+        """Remove all others."""
+        with self._locked():
+            for number in self._sequences.keys() - {_number(sequence)}:
+                self._truncate(self._sequences.pop(number), 0)
+
+    def close(self) -> None:
+        """Remove all sequences. Their pages can still be found as prefixes."""
+        for number in list(self._sequences):
+            self.remove(number)
+
+    def clear(self) -> None:
+        """Remove all sequences, and forget all prefixes."""
+        with self._locked(), self._pages:
+            self._sequences.clear()
+            self._pages.reset()
+
+    def save(self, sequence: int, path: PathLike, messages: Any = None) -> None:
+        messages = None if messages is None else checked_messages(messages)
+        with self._locked():
+            held, memory = self._get(sequence), self._engine.backend.pages
+            self._catch_up(held)
+            first, stop = held.dropped * PAGE, len(held.tokens)
+            edited = None if held.edited == UNLIMITED else held.edited
+            header = session.Header(
+                self._engine.fingerprint, held.tokens, held.positions, first, edited, messages
+            )
+            slots = (
+                memory.read(held.pages, start, min(start + PAGE, stop)) for start in range(first, stop, PAGE)
+            )
+            session.write(Path(path).expanduser(), header, slots)
+
+    def load(self, sequence: int, path: PathLike) -> list[Any] | None:
+        """Replace a sequence with a saved one. Returns the messages that were saved with it."""
+        path, pages, memory = Path(path).expanduser(), self._pages, self._engine.backend.pages
+        header, data, file = session.read(path, self._engine.fingerprint)
+        stop, dropped = len(header.tokens), header.first // PAGE
+        with about(path):
+            tokens, shape = checked_ids(header.tokens, self._engine.config.vocab_size), memory.slot_shape
+            messages = None if header.messages is None else checked_messages(header.messages)
+            size = (stop - dropped * PAGE) * math.prod(shape) * memory.dtype.itemsize
+            if len(data) != size or header.first % PAGE or dropped > pages.first_visible_page(stop):
+                raise Error("the session's header does not fit its data")
+            if (needed := max(header.positions, default=0) + 1) > self._context:
+                raise Error(
+                    f"the session needs a context of {needed} tokens, but this one holds {self._context}"
+                )
+        edited = UNLIMITED if header.edited is None else header.edited
+        with (
+            self._locked(),
+            self._replacing(sequence, Sequence(tokens, positions=header.positions, edited=edited)) as new,
+        ):
+            with pages:
+                pages.adopt(new, header.first, [NO_PAGE] * dropped)
+            self._check_room([Chunk(new, header.first, stop)])
+            self._write(new, data.view(memory.dtype).reshape(-1, *shape))
+            try:
+                file.check()
+            except FileChanged:
+                with pages:
+                    pages.release(new, reusable=False)
+                raise
+        return messages
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        with self._engine.lock:
+            with self._pages:
+                self._engine.batcher.retire()
+            yield
+
+    def _get(self, number: int) -> Sequence:
+        return self._sequences.get(_number(number)) or Sequence()
+
+    @contextmanager
+    def _replacing(self, number: int, sequence: Sequence) -> Iterator[Sequence]:
+        """The old one stays until the new one is ready."""
+        loser, old = sequence, self._get(number)
+        try:
+            yield sequence
+            self._sequences[number], loser = sequence, old
+        finally:
+            self._truncate(loser, 0)
+
+    def _chunk(self, number: int, sequence: Sequence, entries: list[Entry]) -> Chunk:
+        start, following = len(sequence.tokens), (sequence.positions or [-1])[-1] + 1
+        for position, entry in enumerate(entries, following):
+            if entry.position != position:
+                raise Error(f"sequence {number} goes on at position {position}, not {entry.position!r:.60}")
+            if position >= self._context:
+                raise Error(
+                    f"position {position} is outside the context of {self._context}; remove and shift"
+                )
+        wanted = [slot for slot, entry in enumerate(entries, start) if entry.wants_logits]
+        return Chunk(sequence, start, start + len(entries), wanted)
+
+    def _check_room(self, chunks: list[Chunk]) -> None:
+        needed, free = self._pages.pages_needed(chunks), self._pages.available
+        if needed > free:
+            raise CacheFull(f"the KV cache is full: this takes {needed} more pages, and {free} are free")
+
+    def _compute(self, chunks: list[Chunk], logits: np.ndarray, rows: np.ndarray) -> None:
+        """In micro-batches. The n-th wanted slot's logits go to row `rows[n]`."""
+        slots = ((index, slot) for index, c in enumerate(chunks) for slot in range(c.start, c.stop))
+        wanted = [set(chunk.wanted) for chunk in chunks]
+        while micro_batch := list(islice(slots, BATCH_CAPACITY)):
+            parts = []
+            for index, group in groupby(micro_batch, key=lambda pair: pair[0]):
+                run = [slot for _, slot in group]
+                parts.append(
+                    Chunk(chunks[index].sequence, run[0], run[-1] + 1, sorted(wanted[index] & {*run}))
+                )
+            result = self._engine.forward(parts)
+            logits[rows[: len(result)]], rows = result, rows[len(result) :]
+            with self._pages:
+                for part in parts:
+                    self._pages.advance(part.sequence, part.stop)
+
+    def _catch_up(self, sequence: Sequence) -> None:
+        """Accept a sequence's tokens so far, and compute those whose pages were given up."""
+        pages = self._pages
+        with pages:
+            if not sequence.pages and sequence.tokens:
+                pages.adopt(sequence, *pages.match(sequence, len(sequence.tokens)))
+            pages.slide(sequence)
+        while (start := sequence.computed) < len(sequence.tokens):
+            with pages:
+                stop = pages.reserve(sequence, min(start + BATCH_CAPACITY, len(sequence.tokens)))
+                if stop == start:
+                    pages.release(sequence)
+                    raise CacheFull("the KV cache is too full to compute a sequence again")
+            self._engine.forward([Chunk(sequence, start, stop)])
+            with pages:
+                pages.advance(sequence, stop)
+                pages.slide(sequence)
+
+    def _truncate(self, sequence: Sequence, length: int) -> None:
+        with self._pages:
+            self._pages.rewind(sequence, length)
+            del sequence.tokens[length:], sequence.positions[length:]
+            if length <= sequence.edited:
+                sequence.edited = UNLIMITED
+
+    def _rewrite(self, sequence: Sequence, target: int, source: int, positions: list[int]) -> None:
+        """Move the slots from `source` on to `target`, and give them new positions."""
+        pages, memory, tokens = self._pages, self._engine.backend.pages, sequence.tokens[source:]
+        stop, slots = target + len(tokens), None
+        if sequence.computed == len(sequence.tokens) and pages.first_visible_page(target) >= sequence.dropped:
+            self._check_room([Chunk(sequence, target, stop)])
+            slots = memory.read(sequence.pages, source, len(sequence.tokens))
+            deltas = np.subtract(positions, sequence.positions[source:])
+            frequencies = self._engine.config.rope_frequencies()
+            for first in range(0, len(slots), PAGE):
+                keys = slots[first : first + PAGE, :, 0]
+                keys[...] = turned(keys, deltas[first : first + PAGE], frequencies)
+        with pages:
+            pages.rewind(sequence, target)
+            sequence.tokens[target:], sequence.positions[target:] = tokens, positions
+            sequence.edited = min(sequence.edited, target)
+            if slots is not None:  # otherwise the next `decode` computes them again
+                self._write(sequence, slots)
+
+    def _write(self, sequence: Sequence, slots: np.ndarray) -> None:
+        """Append keys and values, for which there is room."""
+        with self._pages:
+            stop = self._pages.reserve(sequence, sequence.computed + len(slots))
+            self._engine.backend.pages.write(sequence.pages, sequence.computed, slots)
+            self._pages.advance(sequence, stop)
+
+
+def _number(sequence: int) -> int:
+    return whole_number("the sequence", sequence, 0)
+
+
+def _slots(sequence: Sequence, start: int, stop: int | None) -> tuple[int, int]:
+    start = whole_number("start", start, 0)
+    stop = UNLIMITED if stop is None else whole_number("stop", stop, start)
+    return bisect_left(sequence.positions, start), bisect_left(sequence.positions, stop)

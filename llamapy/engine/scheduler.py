@@ -1,0 +1,129 @@
+"""Continuous batching: whose tokens go into the next step, and who gets the KV cache's pages.
+
+The queue decides both. Its first request can take pages from any other, so it always moves on. Requests
+queue in the order of their arrival, but of many that one caller makes together, others may go in between.
+"""
+
+from operator import attrgetter
+
+from ..errors import CacheFull
+from ..kv_cache.pages import PAGE, Chunk, KVCache, Sequence, pages_for
+from .request import Request
+
+MOST_RUNNING = 32  # requests at a time; more would not make a step's matmuls faster
+
+
+class Batcher:
+    """A request runs while its sequence holds pages. Otherwise it waits."""
+
+    def __init__(self, cache: KVCache, capacity: int) -> None:
+        self._cache, self._capacity = cache, capacity
+        self.requests: list[Request] = []  # the queue, by their tickets. Any thread may append
+        self._any_cancelled = self._unsorted = False
+
+    def add(self, request: Request) -> None:
+        """Its ticket is for the next round, so that however many come, the present round ends."""
+        request.ticket = sum(first.ticket + 1 for first in self.requests[:1])
+        overtakes = any(last.ticket > request.ticket for last in self.requests[-1:])
+        self.requests.append(request)
+        if overtakes:
+            self._unsorted = True
+
+    def postpone(self, request: Request, rounds: int) -> None:
+        """A caller's n-th request waits n rounds, so that one who comes later is not behind all of them."""
+        if rounds:
+            request.ticket += rounds
+            self._unsorted = True
+
+    def cancel(self, request: Request) -> None:
+        """Any thread may, at any time."""
+        if not request.finish_reason:
+            request.cancel()
+            self._any_cancelled = True
+
+    def retire(self) -> None:
+        """Let go of the requests that have finished. Of those that wait, only cancelled ones can have."""
+        anywhere, self._any_cancelled = self._any_cancelled, False
+        while True:
+            seen, kept = self.requests[: None if anywhere else MOST_RUNNING], []
+            for request in seen:
+                if request.abandoned:
+                    self._cache.release(request.abandoned)
+                    request.abandoned = None
+                if request.finish_reason:
+                    self._cache.release(request.sequence, request.reusable)
+                else:
+                    kept.append(request)
+            if len(kept) == len(seen):
+                return
+            self.requests[: len(seen)] = kept
+
+    def next_batch(self) -> dict[Request, Chunk]:
+        if self._unsorted:
+            self._sort()
+        cache, requests = self._cache, self.requests[:MOST_RUNNING]
+        batch: dict[Request, Chunk] = {}
+        spare = self._capacity - len(requests)  # each has one token for sure, so no prompt stalls a decode
+        admitting = True
+        for request in requests:
+            sequence = request.sequence
+            if not sequence.pages:
+                if not (admitting and spare):
+                    continue
+                length, pages = cache.match(sequence, request.first_wanted)
+                if self._is_being_computed(sequence, length, batch):
+                    continue
+                if batch and self._pages_needed(len(sequence.tokens), pages) + len(batch) > cache.available:
+                    admitting = False  # and none may overtake it
+                    continue
+                cache.adopt(sequence, length, pages)
+                if request.cached_tokens is None:
+                    request.cached_tokens = length
+
+            start = sequence.computed
+            stop = self._reserve(request, min(len(sequence.tokens), start + 1 + spare), requests)
+            if stop > start:
+                batch[request] = Chunk(sequence, start, stop, range(max(start, request.first_wanted), stop))
+                spare -= stop - start - 1
+            else:
+                cache.release(sequence)
+                admitting = False
+                if not batch:
+                    request.fail(CacheFull("the KV cache is full of sequences that `model.cache` holds"))
+        return batch
+
+    def _sort(self) -> None:
+        """A running request that loses its place gives up its pages, and finds most of them again later."""
+        self._unsorted, queue = False, self.requests[:]
+        self.requests[: len(queue)] = queue = sorted(queue, key=attrgetter("ticket"))
+        for request in queue[MOST_RUNNING:]:
+            if request.sequence.pages:
+                self._cache.release(request.sequence)
+
+    def _reserve(self, request: Request, stop: int, requests: list[Request]) -> int:
+        """If not even one token fits, set later requests aside. They keep their tokens, and start again."""
+        cache, sequence = self._cache, request.sequence
+        cache.slide(sequence)
+        while (reached := cache.reserve(sequence, stop)) == sequence.computed:
+            newer = [other for other in requests[requests.index(request) + 1 :] if other.sequence.pages]
+            if not newer:
+                break
+            cache.release(newer[-1].sequence)
+        return reached
+
+    def _pages_needed(self, length: int, matched: list[int]) -> int:
+        """To compute a whole prompt, beyond the pages that running requests hold anyway."""
+        cache = self._cache
+        shared = sum(page >= 0 and cache.holders[page] > 0 for page in matched[:-1])
+        return min(pages_for(length) - shared, pages_for(cache.window + self._capacity) + 1)
+
+    @staticmethod
+    def _is_being_computed(sequence: Sequence, start: int, batch: dict[Request, Chunk]) -> bool:
+        """Whether this step computes the prompt's next page for another request. Then it pays to wait."""
+        tokens, stop = sequence.tokens, start + PAGE
+        return stop < len(tokens) and any(
+            chunk.start <= start < chunk.stop
+            and chunk.sequence.salt == sequence.salt
+            and chunk.sequence.tokens[:stop] == tokens[:stop]
+            for chunk in batch.values()
+        )

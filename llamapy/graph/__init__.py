@@ -1,0 +1,3 @@
+from .recording import Graph
+
+__all__ = ["Graph"]

@@ -1,0 +1,3 @@
+from .pages import CacheLayer, KVCache, Sequence
+
+__all__ = ["CacheLayer", "KVCache", "Sequence"]

@@ -1,0 +1,192 @@
+"""Guesses change how many steps a text takes, and nothing else."""
+
+import itertools
+import random
+import sys
+from pathlib import Path
+
+import pytest
+from support import build_hf_model, check_pages, llamapy_command, load_with_pages, random_tokens, record_steps
+
+import llamapy
+from llamapy.engine import speculation
+from llamapy.engine.drafters import Lookup
+
+# The log-probabilities make equal results mean equal bits.
+EXACT = {"max_tokens": 60, "seed": 3, "ignore_eos": True, "logprobs": 0}
+
+
+@pytest.fixture(autouse=True)
+def guess_whatever_the_clock_says(monkeypatch):
+    monkeypatch.setattr(speculation.Price, "add", lambda *_: None)
+    monkeypatch.setattr(speculation, "EXTRA_TOKEN", 0.03)
+    monkeypatch.setattr("llamapy.api.SMALL_MODEL_BYTES", 0)
+
+
+@pytest.fixture(scope="module")
+def stranger(tmp_path_factory):
+    """The tiny models' tokenizer, with other weights, fewer spare ids and a shorter context."""
+    folder = tmp_path_factory.mktemp("stranger")
+    return build_hf_model(folder, num_hidden_layers=1, vocab_size=292, max_position_embeddings=90)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"temperature": 0},
+        {"temperature": 1},
+        {"temperature": 0.3, "top_k": 3, "repeat_penalty": 1.2, "frequency_penalty": 0.2},
+        {"temperature": 0, "stop": ["o", "he"]},
+        {"temperature": 0.2, "ignore_eos": False, "logit_bias": {1: 2}},
+        {"temperature": 0, "json_schema": {"type": "array", "items": {"enum": [1, 22]}}},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("draft", [None, "itself", "stranger"])
+def test_the_tokens_are_those_of_plain_decoding(tiny, stranger, draft, options):
+    model = llamapy.load(tiny, draft={"itself": tiny, "stranger": stranger}.get(draft))
+    plain, steps = llamapy.load(tiny, speculate=False), record_steps(model)
+    prompts = [[299, *random_tokens(length, 20, seed=length)] for length in (1, 30, 31, 62, 100)]
+    expected = plain.generate(prompts, **EXACT | options)
+    assert [model.generate(prompt, **EXACT | options) for prompt in prompts] == expected
+    assert model.generate(prompts, **EXACT | options) == expected
+    if draft and "stop" not in options:
+        assert any(1 < length < 16 for step in steps[1:] for length in step)
+
+
+def test_wrong_guesses_never_reach_the_prefix_cache(tiny, stranger):
+    model, plain = llamapy.load(tiny, draft=stranger), llamapy.load(tiny, speculate=False)
+    text = [5, 6, *model.generate([5, 6], **EXACT).tokens]
+    for length in range(3, len(text)):
+        again = model.generate(text[:length], **EXACT | {"max_tokens": 3})
+        assert again == plain.generate(text[:length], **EXACT | {"max_tokens": 3})
+        assert again.cached_tokens == length - 1
+
+
+def test_a_right_guess_saves_a_step_and_none_passes_a_limit(tiny):
+    model = llamapy.load(tiny, draft=tiny, context=100)
+    steps = record_steps(model)
+    assert len(model.generate([5], None, 0, ignore_eos=True).tokens) == 100
+    assert (sum(map(sum, steps)), len(steps) < 50) == (100, True)
+    steps.clear()
+    assert len(model.generate([6], 7, 0, ignore_eos=True).tokens) == sum(map(sum, steps)) == 7
+    model.speculate = False
+    steps.clear()
+    model.generate([7], 20, 0, ignore_eos=True)
+    assert steps == [[1]] * 20
+
+
+@pytest.mark.parametrize("draft", [False, True])
+def test_guessing_backs_off_where_it_misses(tiny, stranger, draft, monkeypatch):
+    monkeypatch.setattr(speculation, "EXTRA_TOKEN", 0.12)
+    model = llamapy.load(tiny, draft=stranger if draft else None)
+    steps = record_steps(model)
+    model.generate([5], 80 if draft else 600, temperature=5, top_p=1, seed=1, ignore_eos=True)
+    assert sum(map(sum, steps)) < (1.3 if draft else 1.03) * len(steps)
+
+
+def test_a_chat_that_fills_the_context(tiny_chat):
+    messages = [{"role": role, "content": "the fox"} for role in ["user", "assistant"] * 3 + ["user"]]
+    model, plain = (
+        llamapy.load(tiny_chat, context=170, **way) for way in ({"draft": tiny_chat}, {"speculate": False})
+    )
+    done = model.chat(messages, **EXACT | {"max_tokens": 120, "temperature": 0})
+    assert done == plain.chat(messages, **EXACT | {"max_tokens": 120, "temperature": 0})
+    assert done.dropped_messages
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("source", ["tiny", "tiny_window"])
+def test_requests_come_and_go_in_a_small_cache(request, source, seed):
+    folder, rng = request.getfixturevalue(source), random.Random(seed)
+    plain = llamapy.load(folder, speculate=False)
+    model = load_with_pages(folder, 14, draft=folder) if seed % 2 else load_with_pages(folder, 7)
+    started = []
+    for _ in range(25):
+        prompt = random_tokens(rng.randrange(1, 100), 9, seed=rng.randrange(3))
+        options = EXACT | {"max_tokens": rng.randrange(90), "temperature": rng.choice([0, 0.3])}
+        started.append((model.stream(prompt, **options), prompt, options))
+        for _ in range(rng.randrange(30)):
+            next(rng.choice(started)[0], "")
+            check_pages(model)
+        if rng.random() < 0.2:
+            started.pop(rng.randrange(len(started)))[0].close()
+    for stream, prompt, options in started:
+        assert stream.result() == plain.generate(prompt, **options)
+    assert model.cache.used_pages == 0
+    if model._draft:
+        model.generate([5], 1)
+        assert not model._draft.cache.sequences
+
+
+@pytest.mark.parametrize("draft", [False, True])
+def test_ctrl_c_anywhere_leaves_nothing_wrong(tiny, draft):
+    model = llamapy.load(tiny, threads=1, draft=tiny if draft else None)
+    options, prompt = EXACT | {"max_tokens": 30, "temperature": 0}, random_tokens(20, 4)
+    expected = llamapy.load(tiny, speculate=False).generate(prompt, **options)
+
+    def interrupt(frame, event, argument):
+        if Path(frame.f_code.co_filename).name in ("guessers.py", "speculation.py"):
+            if event == "line" and next(lines) == moment:
+                raise KeyboardInterrupt
+            return interrupt
+
+    for moment in range(0, 500, 3):  # noqa: B007
+        lines, stream = itertools.count(), model.stream(prompt, **options)
+        try:
+            sys.settrace(interrupt)
+            with pytest.raises(KeyboardInterrupt):
+                stream.result()
+        finally:
+            sys.settrace(None)
+        assert stream.result() == expected
+        check_pages(model)
+
+
+def test_lookup_copies_and_goes_on_after_an_edit():
+    source = random_tokens(200, 50_000)
+    source[20] = source[61] = source[150] = 7  # so the token after the edit is no guide on its own
+    lookup, tokens = Lookup(), [*source, 0x120000]
+    for token in [*source[:60], 1, 7]:
+        lookup.guess(tokens, 8, 0.2)
+        tokens.append(token)
+        if len(tokens) == 201 + 40:
+            assert lookup.guess(tokens, 8, 0.2) == source[40:48]
+    assert lookup.guess(tokens, 2, 0.01) == source[62:64]
+    assert Lookup().guess([1, 2] * 20, 5, 0.2) == [1, 2, 1, 2, 1]
+    assert Lookup().guess([1], 5, 0.01) == []
+
+
+def test_the_price_of_a_guess_is_measured(monkeypatch):
+    monkeypatch.undo()
+    cheap, dear = speculation.Price(1), speculation.Price(1)
+    for price, seconds in (cheap, 1.2), (dear, 4.0):
+        for hiccup in [0, 0, 50, 0, 0] * 3:
+            price.add(0, 1.0)
+            price.add(4, seconds + hiccup)
+    assert cheap.least_chance < 0.15 < 0.8 < dear.least_chance
+
+
+def test_a_real_model_copies_in_few_steps(smollm):
+    model = llamapy.load(smollm, quantize="q8_0")
+    line = "The quick brown fox jumps over the lazy dog, and then it runs far away into the woods.\n"
+    text, steps, options = line * 3, record_steps(model), EXACT | {"temperature": 0}
+    done = model.generate(text, **options)
+    assert (done.text.startswith(line), len(steps) < 20) == (True, True)
+    model.speculate = False
+    assert model.generate(text, **options) == done
+
+
+def test_the_command_line(tiny, stranger, llama_2):
+    def run(*options):
+        return llamapy_command(tiny, "-i", "the fox", "-s", 1, "--max-tokens", 30, *options)
+
+    assert run("--draft", stranger).stdout == run("--no-speculate").stdout != b""
+    assert b"times the rate of plain" in llamapy_command("bench", tiny, "--draft", stranger).stdout
+    for options, cause in [
+        (["--draft", llama_2], b"needs the model's tokenizer"),
+        (["--draft", tiny / "absent"], b"absent: No such file"),
+        (["--draft", stranger, "--no-speculate"], b"not allowed with"),
+    ]:
+        result = run(*options)
+        assert (result.returncode > 0, cause in result.stderr, result.stderr.count(b"\n")) == (True, True, 1)
