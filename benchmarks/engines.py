@@ -12,8 +12,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Protocol
 
-LONGEST_DECODE = 1024  # tokens of a sequence, over all rounds
-MOST_TOKENS = 2048  # in a call of llama_decode: its default
+MAX_DECODE = 1024  # tokens of a sequence, over all rounds
+MAX_TOKENS = 2048  # in a call of llama_decode: its default
 
 
 class Engine(Protocol):
@@ -74,7 +74,7 @@ class Llamapy:
         self._model.generate(prompt, 1, temperature=0)
 
     def decoding(self, prompts: list[list[int]], steps: int) -> Iterator[int]:
-        streams = [self._model.stream(one, LONGEST_DECODE, temperature=0, ignore_eos=True) for one in prompts]
+        streams = [self._model.stream(one, MAX_DECODE, temperature=0, ignore_eos=True) for one in prompts]
         goal, counted = 1, 0
         while True:
             while len(streams[-1].tokens) < goal:  # a step serves them all
@@ -128,7 +128,7 @@ class LlamaCpp:
     def __init__(self, path: Path, threads: int, flash_attention: bool) -> None:
         self._library, self._model = llama_cpp(), _llama_cpp_model(path)
         self._threads, self._flash_attention = threads, flash_attention
-        self._batch = self._library.llama_batch_init(MOST_TOKENS, 0, 1)
+        self._batch = self._library.llama_batch_init(MAX_TOKENS, 0, 1)
         self._context, self._shape = None, (0, 0)
 
     def read(self, prompt: list[int]) -> None:
@@ -137,11 +137,11 @@ class LlamaCpp:
 
     def decoding(self, prompts: list[list[int]], steps: int) -> Iterator[int]:
         length = len(prompts[0])
-        self._empty_context(len(prompts), length + LONGEST_DECODE)
+        self._empty_context(len(prompts), length + MAX_DECODE)
         for sequence, prompt in enumerate(prompts):
             self._read(prompt, sequence)
         yield 0
-        for first in range(length, length + LONGEST_DECODE, steps):
+        for first in range(length, length + MAX_DECODE, steps):
             for position in range(first, first + steps):
                 self._decode([(position, position, sequence, True) for sequence in range(len(prompts))])
             yield steps * len(prompts)
@@ -160,8 +160,8 @@ class LlamaCpp:
 
     def _read(self, prompt: list[int], sequence: int) -> None:
         entries = [(token, i, sequence, i == len(prompt) - 1) for i, token in enumerate(prompt)]
-        for start in range(0, len(entries), MOST_TOKENS):
-            self._decode(entries[start : start + MOST_TOKENS])
+        for start in range(0, len(entries), MAX_TOKENS):
+            self._decode(entries[start : start + MAX_TOKENS])
 
     def _decode(self, entries: list[tuple[int, int, int, bool]]) -> None:
         batch = self._batch
@@ -204,7 +204,7 @@ class OpenVino:
             raise RuntimeError("OpenVINO gave no token")
 
     def decoding(self, prompts: list[list[int]], steps: int) -> Iterator[int]:
-        handles = [self._add(index, prompt, LONGEST_DECODE) for index, prompt in enumerate(prompts)]
+        handles = [self._add(index, prompt, MAX_DECODE) for index, prompt in enumerate(prompts)]
         try:
             while not all(handle.can_read() for handle in handles):
                 self._pipeline.step()

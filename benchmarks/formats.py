@@ -18,7 +18,7 @@ import llamapy
 from llamapy.analysis.perplexity import cut_into_windows, measure
 from llamapy.analysis.scoring import logit_rows
 from llamapy.backends.cpu.machine import usable_cores
-from llamapy.calibration.calibrator import MOST_TEXTS, TEXT_LENGTH
+from llamapy.calibration.calibrator import MAX_TEXTS, TEXT_LENGTH
 from llamapy.calibration.texts import calibration_texts
 from llamapy.chat.conversation import Message
 from llamapy.formats.locate import open_checkpoint
@@ -63,7 +63,7 @@ def _quantize(path: Path, source: Path, kind: str, *options: str) -> None:
 def _importance(path: Path, source: Path) -> None:
     """From the text that calibration gets, so that only the methods differ."""
     model = open_checkpoint(source, None, no_progress)
-    texts = calibration_texts(model, None, MOST_TEXTS, TEXT_LENGTH, 0, no_progress)
+    texts = calibration_texts(model, None, MAX_TEXTS, TEXT_LENGTH, 0, no_progress)
     with TemporaryDirectory() as folder:
         text, output = Path(folder, "text"), Path(folder, "importance.gguf")
         text.write_text("\n".join(map(model.tokenizer.decode, texts)), encoding="utf-8")

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from .analysis.perplexity import Perplexity
     from .analysis.tracing import Trace
     from .api import Model, Session, load
-    from .engine.editing import Cache, Entry
+    from .engine.editing import Entry, SequenceEditor
     from .engine.stream import Completion, Stream
     from .exporting import export
     from .sampling.logprobs import Logprob
@@ -21,7 +21,6 @@ _HOMES = {
 }  # `api` has the others
 
 __all__ = [
-    "Cache",
     "CacheFull",
     "Completion",
     "Entry",
@@ -29,6 +28,7 @@ __all__ = [
     "Logprob",
     "Model",
     "Perplexity",
+    "SequenceEditor",
     "Session",
     "Stream",
     "Trace",

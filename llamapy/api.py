@@ -17,8 +17,8 @@ from .chat.conversation import Conversation, Message, chat_defaults, checked_mes
 from .chat.special_tokens import SpecialTokens
 from .chat.template import LLAMA_2, ChatTemplate
 from .convert.dtypes import choose_formats, converted, load_weights
-from .engine.drafters import Drafting, DraftModel, Lookup, NewGuesser
-from .engine.editing import Cache
+from .engine.drafters import DraftModel, ModelDrafter, NewDrafter, PromptLookup
+from .engine.editing import SequenceEditor
 from .engine.loop import BATCH_CAPACITY, Engine
 from .engine.request import Generation, ScoredGeneration
 from .engine.stream import Completion, Stream
@@ -105,7 +105,7 @@ class Model:
         self.weights = load_weights(source, progress)
 
         # Speculation's guesses come from a draft model, or else from the text so far.
-        new_guesser: NewGuesser | None = None
+        new_drafter: NewDrafter | None = None
         self._draft: Engine | None = None
         if drafts:
             config, shared_ids = drafts[0].config, min(one.tokenizer.vocab_size for one in sources)
@@ -114,14 +114,14 @@ class Model:
             draft = DraftModel(
                 self._draft.forward, self._draft.cache, BATCH_CAPACITY, config.seq_len, shared_ids
             )
-            new_guesser = partial(Drafting, draft)
+            new_drafter = partial(ModelDrafter, draft)
         elif footprints[0].weight_bytes >= SMALL_MODEL_BYTES:
-            new_guesser = lambda _: Lookup()  # noqa: E731
+            new_drafter = lambda _: PromptLookup()  # noqa: E731
 
         self._engine: Engine | None = Engine(
-            self.config, self.weights, caches[0], self.threads, new_guesser, offloads[0], source.mapped
+            self.config, self.weights, caches[0], self.threads, new_drafter, offloads[0], source.mapped
         )
-        self._cache = Cache(self._engine, self.context)
+        self._cache = SequenceEditor(self._engine, self.context)
         self._schemas: dict[frozenset[int], Schemas] = {}  # by the tokens that end a reply
 
     @overload
@@ -245,7 +245,7 @@ class Model:
         return self._engine
 
     @property
-    def cache(self) -> Cache:
+    def cache(self) -> SequenceEditor:
         _ = self.engine  # a closed model has none
         return self._cache
 
@@ -259,13 +259,13 @@ class Model:
         if not isinstance(prompt, str):  # a reply that fills the context has one token more than fits
             prompt = checked_ids(prompt, self.config.vocab_size)
             prompt = prompt[:-1] if len(prompt) == self.context + 1 else prompt
-        with closing(Cache(self.engine, self.context)) as cache:
+        with closing(SequenceEditor(self.engine, self.context)) as cache:
             cache.assign(0, self.prompt_tokens(prompt))
             cache.save(0, path, messages)
 
     def load_session(self, path: PathLike) -> Session:
         """Put saved keys and values in the cache, where any prompt that starts alike finds them."""
-        with closing(Cache(self.engine, self.context)) as cache:
+        with closing(SequenceEditor(self.engine, self.context)) as cache:
             messages = cache.load(0, path)
             return Session(cache.tokens(0), messages)
 

@@ -116,7 +116,7 @@ def wide_gguf(tmp_path_factory):
 @pytest.fixture
 def few_texts(monkeypatch):
     """To calibrate on."""
-    monkeypatch.setattr("llamapy.calibration.calibrator.MOST_TEXTS", 32)
+    monkeypatch.setattr("llamapy.calibration.calibrator.MAX_TEXTS", 32)
     monkeypatch.setattr("llamapy.calibration.calibrator.TEXT_LENGTH", 96)
 
 

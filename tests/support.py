@@ -298,9 +298,9 @@ def check_pages(model):
     """Every page is held, idle or free, and the counts are right."""
     cache = model._engine.cache
     held = Counter(page for sequence in cache.sequences for page in sequence.pages[sequence.dropped :])
-    assert cache.holders == [held[page] for page in range(len(cache.holders))]
-    assert sorted([*held, *cache.idle, *cache.free]) == list(range(len(cache.holders)))
-    assert len(cache.holders) <= cache.limit
+    assert cache.ref_counts == [held[page] for page in range(len(cache.ref_counts))]
+    assert sorted([*held, *cache.idle, *cache.free]) == list(range(len(cache.ref_counts)))
+    assert len(cache.ref_counts) <= cache.limit
     assert all(map(cache.index.length, cache.idle))
     assert not any(map(cache.index.length, cache.free))
 

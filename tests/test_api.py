@@ -8,7 +8,7 @@ import pytest
 from support import build_hf_model, random_tokens
 
 import llamapy
-from llamapy.backends.executor import Scheduler
+from llamapy.backends.executor import Executor
 
 SEEDED = {"max_tokens": 40, "seed": 3, "ignore_eos": True}
 
@@ -81,7 +81,7 @@ def test_the_end_of_the_context(tiny, length, new):
 def test_a_huge_context_takes_memory_only_as_it_is_used(tmp_path):
     model = llamapy.load(build_hf_model(tmp_path, max_position_embeddings=2**30))
     model.generate("a", **SEEDED)
-    assert len(model._engine.cache.holders) == 2
+    assert len(model._engine.cache.ref_counts) == 2
 
 
 @pytest.mark.parametrize(
@@ -103,7 +103,7 @@ def test_a_huge_context_takes_memory_only_as_it_is_used(tmp_path):
     ],
 )
 def test_bad_requests_are_refused_before_any_kernel_runs(model, monkeypatch, prompt, options, message):
-    monkeypatch.delattr(Scheduler, "run")
+    monkeypatch.delattr(Executor, "run")
     with pytest.raises(llamapy.Error, match=message):
         model.generate(prompt, **options)
     model._engine.step()  # nothing was left queued

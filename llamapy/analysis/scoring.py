@@ -32,7 +32,7 @@ def score(engine: Engine, tokens: list[int], count: int, reusable: bool = False)
         while not request.finish_reason:
             engine.step_or_wait()
     finally:
-        engine.batcher.cancel(request)
+        engine.scheduler.cancel(request)
     if request.error:
         raise request.error
     return logits

@@ -9,11 +9,11 @@ from ..graph.recording import Graph, Tensor
 from ..kv_cache.pages import Batch, KVCache
 from .cpu.backend import Cpu
 from .interface import Backend
-from .kv_memory import Pages
+from .kv_memory import SplitKVMemory
 from .splitting import Placement
 
 
-class Scheduler:
+class Executor:
     def __init__(
         self, graph: Graph, result: Tensor, batch: Batch, kv_cache: KVCache, placement: Placement
     ) -> None:
@@ -26,7 +26,10 @@ class Scheduler:
             for device, share in shares.items():
                 backends[device] = stack.enter_context(closing(device.load(share, batch, kv_cache)))
             self.close = stack.pop_all().close
-        self.pages, self.sample = Pages(kv_cache, [x.pages for x in backends.values()]), self._cpu.sample
+        self.pages, self.sample = (
+            SplitKVMemory(kv_cache, [x.pages for x in backends.values()]),
+            self._cpu.sample,
+        )
 
         self._fills = [backend.fill for backend in backends.values()]
         order = [device for device, _ in self.splits]

@@ -1,4 +1,4 @@
-"""What the scheduler asks of a device, and of the back end that runs one graph's share on it."""
+"""What the executor asks of a device, and of the back end that runs one graph's share on it."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import numpy as np
 
 from ..graph.recording import Node, Tensor
 from ..kv_cache.pages import Batch, KVCache
-from .kv_memory import PageMemory
+from .kv_memory import KVMemory
 
 
 @dataclass(eq=False)
@@ -23,7 +23,7 @@ class Crossing:
 
 class Backend(Protocol):
     @property
-    def pages(self) -> PageMemory:
+    def pages(self) -> KVMemory:
         """Of the layers whose attention it computes."""
 
     def fill(self) -> None:

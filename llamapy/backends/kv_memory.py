@@ -22,7 +22,7 @@ def page_bytes(layers: list[CacheLayer]) -> int:
     return sum(layer.kv_heads * head_elements(layer) * _DTYPES[layer.dtype].itemsize for layer in layers)
 
 
-class PageMemory(ABC):
+class KVMemory(ABC):
     """One device's share of every page."""
 
     _pair = 1  # neighbours in a sum that are stored side by side
@@ -74,10 +74,10 @@ class PageMemory(ABC):
         yield values.transpose(2, 4, 0, 1, 3)[..., :size], divmod(places, pair), slots[:, :, 1], layers
 
 
-class Pages:
+class SplitKVMemory:
     """All the shares together."""
 
-    def __init__(self, cache: KVCache, shares: list[PageMemory]) -> None:
+    def __init__(self, cache: KVCache, shares: list[KVMemory]) -> None:
         self._cache, self._shares, layer = cache, [share for share in shares if share.layers], cache.layers[0]
         self.dtype = _DTYPES[layer.dtype]
         self.slot_shape = len(cache.layers), 2, layer.kv_heads, layer.head_size  # keys come first

@@ -18,7 +18,7 @@ from .sweep import Outline, Sweep
 from .texts import calibration_texts
 
 TEXT_LENGTH = 512  # tokens
-MOST_TEXTS, FEWEST_TEXTS = 128, 32
+MAX_TEXTS, MIN_TEXTS = 128, 32
 ACTIVATION_BYTES = 2 << 30  # a wide model gets fewer texts, to stay near this
 HELD_OUT_EVERY = 16
 
@@ -75,7 +75,7 @@ class Calibrator:
 def _text_count(config: Config, length: int) -> int:
     """The most is held before `w2`: its input, the source's output there, and both models' `x`."""
     text_bytes = 4 * length * (config.hidden_dim + 3 * config.dim)
-    return min(max(ACTIVATION_BYTES // text_bytes, FEWEST_TEXTS), MOST_TEXTS)
+    return min(max(ACTIVATION_BYTES // text_bytes, MIN_TEXTS), MAX_TEXTS)
 
 
 def _scorer(sweep: Sweep) -> Scorer:

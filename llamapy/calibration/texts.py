@@ -13,7 +13,7 @@ from ..loading.resources import cache_layers
 from ..progress import Progress, notice
 from ..tokenizer import Tokenizer
 
-MOST_AT_ONCE, CACHE_BYTES = 32, 2 << 30  # in a batch of texts being sampled
+MAX_AT_ONCE, CACHE_BYTES = 32, 2 << 30  # in a batch of texts being sampled
 CHARACTERS_PER_TOKEN = 12  # more than real text has
 CHAT_EVERY = 5
 
@@ -30,7 +30,7 @@ def calibration_texts(
         notice(f"the text has {given:,} tokens; the model writes {count * length - given:,} more")
 
     text_bytes = pages_for(length) * page_bytes(cache_layers(source.config, "q8_0"))
-    at_once, dice = min(max(CACHE_BYTES // text_bytes, 1), MOST_AT_ONCE), random.Random(seed)
+    at_once, dice = min(max(CACHE_BYTES // text_bytes, 1), MAX_AT_ONCE), random.Random(seed)
     with Model([source], None, length, "q8_0", False, (at_once + 1) * text_bytes, progress) as model:
         chats = range(len(texts), count)[::CHAT_EVERY]
         texts += [_opening(model, dice, index in chats) for index in range(len(texts), count)]

@@ -10,7 +10,7 @@ from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-LONGEST_PROMPT = 64 << 20  # characters; a template that writes more is broken
+MAX_PROMPT_LENGTH = 64 << 20  # characters; a template that writes more is broken
 
 
 def check(source: str) -> None:
@@ -21,8 +21,8 @@ def render(source: str, variables: dict[str, Any]) -> str:
     parts, length = [], 0
     for part in _compiled(source).generate(variables):
         parts.append(part)
-        if (length := length + len(part)) > LONGEST_PROMPT:
-            raise OverflowError(f"the prompt has over {LONGEST_PROMPT:,} characters")
+        if (length := length + len(part)) > MAX_PROMPT_LENGTH:
+            raise OverflowError(f"the prompt has over {MAX_PROMPT_LENGTH:,} characters")
     return "".join(parts)
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from ..api import Model, Prompt
 from ..backends.cpu.bandwidth import BandwidthMeter
 from ..backends.cpu.target import current_target
-from ..engine.scheduler import MOST_RUNNING
+from ..engine.scheduler import MAX_RUNNING
 from ..errors import Error
 from ..quant.formats import Matrix
 from ..sampling.options import whole_number
@@ -37,7 +37,7 @@ def main(options: Namespace) -> None:
         ]
         decode, bandwidth = map(statistics.median, zip(*turns, strict=True))
         if options.sequences is not None:
-            count = whole_number("--sequences", options.sequences, 1, MOST_RUNNING)
+            count = whole_number("--sequences", options.sequences, 1, MAX_RUNNING)
             length = min(128, model.context // 2)
             rates = [[decode_rate(model, n, length, new_tokens) for n in (1, count)] for _ in range(ROUNDS)]
         if options.draft is not None:

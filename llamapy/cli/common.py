@@ -14,7 +14,7 @@ from ..errors import Error
 from ..progress import Progress, megabytes, no_progress, printable
 from ..system.inputs import note_input
 
-LONGEST_TEXT_FILE = 64 << 20  # characters
+MAX_FILE_LENGTH = 64 << 20  # characters
 
 
 def exit_on_signals() -> None:
@@ -87,13 +87,13 @@ def read_text(name: str) -> str:
     note_input(0 if name == "-" else Path(name))
     try:
         with open(0 if name == "-" else name, encoding="utf-8-sig", closefd=name != "-") as file:
-            text = file.read(LONGEST_TEXT_FILE + 1)
+            text = file.read(MAX_FILE_LENGTH + 1)
     except OSError as error:
         raise Error(f"{name}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise Error(f"{name}: the text must be UTF-8; save it in that encoding") from None
     if "\0" in text:
         raise Error(f"{name}: the text must be UTF-8, but has NUL bytes; save it in that encoding")
-    if len(text) > LONGEST_TEXT_FILE:
-        raise Error(f"{name}: a text file may have at most {LONGEST_TEXT_FILE:,} characters")
+    if len(text) > MAX_FILE_LENGTH:
+        raise Error(f"{name}: a text file may have at most {MAX_FILE_LENGTH:,} characters")
     return text.removesuffix("\n")  # editors and `echo` add it unasked

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator
 
 from ..progress import notice
-from .common import LONGEST_TEXT_FILE
+from .common import MAX_FILE_LENGTH
 
 
 def is_terminal() -> bool:
@@ -18,7 +18,7 @@ def user_messages() -> Iterator[str]:
     if is_terminal():
         yield from _edited_lines()
     else:
-        yield from (line.rstrip() for line in iter(lambda: sys.stdin.readline(LONGEST_TEXT_FILE), ""))
+        yield from (line.rstrip() for line in iter(lambda: sys.stdin.readline(MAX_FILE_LENGTH), ""))
 
 
 def _edited_lines() -> Iterator[str]:

@@ -20,7 +20,7 @@ from ..progress import Progress, megabytes, notice
 from ..quant.formats import BF16, BLOCK, F16, F32, FORMATS, Q4_0, Q8_0, Format, Matrix, aligned_zeros, tile
 from ..system.files import Part, checksum_fits
 
-MOST_THREADS = 8  # more would only wait for the disk, or for the interpreter
+MAX_THREADS = 8  # more would only wait for the disk, or for the interpreter
 
 
 def choose_formats(source: Checkpoint, dtype: str | None, target: str = "bin") -> dict[str, Format]:
@@ -118,7 +118,7 @@ def _float_type(format: Format) -> type:
 
 def made_in_order(parts: list[Part]) -> Generator[np.ndarray]:
     """Each part's bytes, while other threads make the next few."""
-    threads = min(usable_cores(), MOST_THREADS)
+    threads = min(usable_cores(), MAX_THREADS)
     pending: deque[Future[np.ndarray]] = deque()
     with ThreadPoolExecutor(threads) as pool:
         for part in parts:

@@ -12,17 +12,17 @@ import numpy as np
 from ..kv_cache.pages import Chunk, KVCache, Sequence
 
 MEMORY = 0.97  # of a score, from one outcome to the next: about the last thirty count
-LONGEST_MATCH = 16  # tokens; longer ones are scored with these
+MAX_MATCH = 16  # tokens; longer ones are scored with these
 
 
-class Guesser(Protocol):
-    def guess(self, tokens: list[int], most: int, least_chance: float) -> list[int]:
+class Drafter(Protocol):
+    def guess(self, tokens: list[int], most: int, min_chance: float) -> list[int]:
         """What follows `tokens`, which have grown since the last call."""
 
     def close(self) -> None: ...
 
 
-type NewGuesser = Callable[[str | None], Guesser]  # for a sequence with that salt
+type NewDrafter = Callable[[str | None], Drafter]  # for a sequence with that salt
 
 
 class HitRate:
@@ -36,7 +36,7 @@ class HitRate:
         self.value += (outcome - self.value) / self._weight
 
 
-class Lookup:
+class PromptLookup:
     """Where the last few tokens came before, what followed them then may follow again.
 
     Every new token shows whether that would have been right, so it learns without any guess being checked.
@@ -50,9 +50,9 @@ class Lookup:
         # For matches of 0, 1, 2 to 3, 4 to 7, 8 to 15 and more tokens.
         self._rates = [HitRate(expected) for expected in (0, 0.1, 0.3, 0.6, 0.75, 0.9)]
 
-    def guess(self, tokens: list[int], most: int, least_chance: float) -> list[int]:
+    def guess(self, tokens: list[int], most: int, min_chance: float) -> list[int]:
         if not self._text:
-            self._text, self._matched = "".join(map(_character, tokens)), LONGEST_MATCH
+            self._text, self._matched = "".join(map(_character, tokens)), MAX_MATCH
             self._search()
         for token in tokens[len(self._text) :]:
             self._add(_character(token))
@@ -60,8 +60,8 @@ class Lookup:
         guesses: list[int] = []
         chance = 1.0
         while len(guesses) < most:
-            chance *= self._rates[min(self._matched + len(guesses), LONGEST_MATCH).bit_length()].value
-            if chance <= least_chance:
+            chance *= self._rates[min(self._matched + len(guesses), MAX_MATCH).bit_length()].value
+            if chance <= min_chance:
                 break
             source = self._source + len(guesses)  # in a short loop, this runs into the guesses themselves
             guesses.append(tokens[source] if source < len(tokens) else guesses[source - len(tokens)])
@@ -71,7 +71,7 @@ class Lookup:
         self._text += character
         hit = self._matched > 0 and self._text[self._source] == character
         self._rates[self._matched.bit_length()].add(hit)
-        self._matched = min(self._matched + 1, LONGEST_MATCH)
+        self._matched = min(self._matched + 1, MAX_MATCH)
         if hit and self._matched >= 8:
             self._source = self._copied_to = self._source + 1
         else:
@@ -103,7 +103,7 @@ class DraftModel(NamedTuple):
     vocab_size: int  # the ids that both models have
 
 
-class Drafting:
+class ModelDrafter:
     """A small model's likeliest tokens, for as long as it is sure enough of them."""
 
     def __init__(self, model: DraftModel, salt: str | None) -> None:
@@ -111,7 +111,7 @@ class Drafting:
         self._unchecked: list[tuple[int, float]] = []  # the last guesses, and how sure it was of each
         self._hits, self._sureness = HitRate(0.6), HitRate(0.5)
 
-    def guess(self, tokens: list[int], most: int, least_chance: float) -> list[int]:
+    def guess(self, tokens: list[int], most: int, min_chance: float) -> list[int]:
         model, sequence = self._model, self._sequence
         new_tokens = tokens[len(sequence.tokens) :]
         sequence.tokens += [min(token, model.vocab_size - 1) for token in new_tokens]
@@ -119,7 +119,7 @@ class Drafting:
 
         most, chance = min(most, model.context + 1 - len(tokens)), 1.0
         guesses: list[int] = []
-        while len(guesses) < most and chance * self._hits.value > least_chance:
+        while len(guesses) < most and chance * self._hits.value > min_chance:
             logits = self._after(guesses) if guesses else self._catch_up()
             if logits is None:
                 break

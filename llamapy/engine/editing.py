@@ -29,7 +29,7 @@ class Entry(NamedTuple):
     wants_logits: bool = False
 
 
-class Cache:
+class SequenceEditor:
     """Numbered sequences, which keep their pages until removed. A call that fails changes nothing."""
 
     def __init__(self, engine: Engine, context: int) -> None:
@@ -200,7 +200,7 @@ class Cache:
     def _locked(self) -> Iterator[None]:
         with self._engine.lock:
             with self._pages:
-                self._engine.batcher.retire()
+                self._engine.scheduler.retire()
             yield
 
     def _get(self, number: int) -> Sequence:

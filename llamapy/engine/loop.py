@@ -6,17 +6,17 @@ from functools import cached_property
 import numpy as np
 
 from ..backends.cpu.abi import Draw
-from ..backends.executor import Scheduler
+from ..backends.executor import Executor
 from ..formats.session import fingerprint
 from ..graph.recording import Graph
 from ..kv_cache.pages import Batch, Chunk, KVCache
 from ..model import Config, RunState, TransformerWeights, forward
 from ..system.forking import hold_while_forking
 from ..system.mapping import MappedFile
-from .drafters import NewGuesser
+from .drafters import NewDrafter
 from .offload import Offload, placed
 from .request import Request
-from .scheduler import Batcher
+from .scheduler import Scheduler
 from .speculation import Speculator, was_guessed
 from .turns import Turns
 
@@ -32,7 +32,7 @@ class Engine:
         weights: TransformerWeights,
         cache: KVCache,
         threads: int,
-        new_guesser: NewGuesser | None = None,
+        new_drafter: NewDrafter | None = None,
         offload: Offload | None = None,
         weight_file: MappedFile | None = None,
     ) -> None:
@@ -41,16 +41,16 @@ class Engine:
         weights, self.placement = placed(weights, cache, threads, offload)
         self.graph = Graph()
         logits = forward(self.graph, config, weights, RunState(self._batch, cache))
-        self.backend = Scheduler(self.graph, logits, self._batch, cache, self.placement)
-        self.batcher = Batcher(cache, BATCH_CAPACITY)
-        self._speculator = new_guesser and Speculator(new_guesser, cache, BATCH_CAPACITY)
+        self.backend = Executor(self.graph, logits, self._batch, cache, self.placement)
+        self.scheduler = Scheduler(cache, BATCH_CAPACITY)
+        self._speculator = new_drafter and Speculator(new_drafter, cache, BATCH_CAPACITY)
         self.lock = threading.RLock()  # held while the cache or the back end is in use
         self._turns = Turns()
         hold_while_forking(self.lock)
 
     def submit(self, request: Request) -> None:
         if not request.finish_reason:
-            self.batcher.add(request)
+            self.scheduler.add(request)
 
     def step_or_wait(self) -> None:
         self._turns.run_or_wait(self.step)
@@ -59,12 +59,12 @@ class Engine:
         with self.lock:
             # Schedule: whose tokens go in, and which pages get their keys and values.
             with self.cache:
-                self.batcher.retire()
-                batch = self.batcher.next_batch()
+                self.scheduler.retire()
+                batch = self.scheduler.next_batch()
             if not batch:
                 return
             if self._speculator:
-                self._speculator.add_guesses(batch)
+                self._speculator.add_drafts(batch)
 
             logits = self.forward(list(batch.values()))
             self._sample(batch, logits)

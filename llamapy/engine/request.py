@@ -24,7 +24,7 @@ class Request(ABC):
 
     def __init__(self, tokens: list[int], first_wanted: int, salt: str | None = None) -> None:
         self.sequence = Sequence(tokens, salt=salt)
-        self.ticket = 0  # its place in the batcher's queue: the lowest goes first
+        self.ticket = 0  # its place in the scheduler's queue: the lowest goes first
         self.abandoned: Sequence | None = None  # for a shorter one, and its pages have yet to be released
         self.first_wanted = first_wanted  # the tokens from this slot on have yet to give their logits
         self.cached_tokens: int | None = None  # that needed no computing; known once it has started
@@ -39,7 +39,7 @@ class Request(ABC):
         """The token that it asked for."""
         raise NotImplementedError
 
-    def most_guesses(self) -> int:
+    def max_draft_tokens(self) -> int:
         """How many guesses at its next tokens it could use."""
         return 0
 
@@ -112,7 +112,7 @@ class Generation(Request):
             self.cached_tokens = None
         self.first_wanted = len(self.sequence.tokens) - 1
 
-    def most_guesses(self) -> int:
+    def max_draft_tokens(self) -> int:
         if not self._speculate:
             return 0
         room, limit = self._context - len(self.sequence.tokens), self._options.max_tokens
@@ -142,5 +142,5 @@ class ScoredGeneration(Generation):
             self._finish("length")
         return None
 
-    def most_guesses(self) -> int:
-        return super().most_guesses() if self.tokens else 0
+    def max_draft_tokens(self) -> int:
+        return super().max_draft_tokens() if self.tokens else 0

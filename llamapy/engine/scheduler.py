@@ -10,10 +10,10 @@ from ..errors import CacheFull
 from ..kv_cache.pages import PAGE, Chunk, KVCache, Sequence, pages_for
 from .request import Request
 
-MOST_RUNNING = 32  # requests at a time; more would not make a step's matmuls faster
+MAX_RUNNING = 32  # requests at a time; more would not make a step's matmuls faster
 
 
-class Batcher:
+class Scheduler:
     """A request runs while its sequence holds pages. Otherwise it waits."""
 
     def __init__(self, cache: KVCache, capacity: int) -> None:
@@ -45,7 +45,7 @@ class Batcher:
         """Let go of the requests that have finished. Of those that wait, only cancelled ones can have."""
         anywhere, self._any_cancelled = self._any_cancelled, False
         while True:
-            seen, kept = self.requests[: None if anywhere else MOST_RUNNING], []
+            seen, kept = self.requests[: None if anywhere else MAX_RUNNING], []
             for request in seen:
                 if request.abandoned:
                     self._cache.release(request.abandoned)
@@ -61,7 +61,7 @@ class Batcher:
     def next_batch(self) -> dict[Request, Chunk]:
         if self._unsorted:
             self._sort()
-        cache, requests = self._cache, self.requests[:MOST_RUNNING]
+        cache, requests = self._cache, self.requests[:MAX_RUNNING]
         batch: dict[Request, Chunk] = {}
         spare = self._capacity - len(requests)  # each has one token for sure, so no prompt stalls a decode
         admitting = True
@@ -96,7 +96,7 @@ class Batcher:
         """A running request that loses its place gives up its pages, and finds most of them again later."""
         self._unsorted, queue = False, self.requests[:]
         self.requests[: len(queue)] = queue = sorted(queue, key=attrgetter("ticket"))
-        for request in queue[MOST_RUNNING:]:
+        for request in queue[MAX_RUNNING:]:
             if request.sequence.pages:
                 self._cache.release(request.sequence)
 
@@ -114,7 +114,7 @@ class Batcher:
     def _pages_needed(self, length: int, matched: list[int]) -> int:
         """To compute a whole prompt, beyond the pages that running requests hold anyway."""
         cache = self._cache
-        shared = sum(page >= 0 and cache.holders[page] > 0 for page in matched[:-1])
+        shared = sum(page >= 0 and cache.ref_counts[page] > 0 for page in matched[:-1])
         return min(pages_for(length) - shared, pages_for(cache.window + self._capacity) + 1)
 
     @staticmethod

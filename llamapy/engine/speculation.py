@@ -9,37 +9,37 @@ import time
 from collections import deque
 
 from ..kv_cache.pages import Chunk, KVCache, Sequence
-from .drafters import Guesser, NewGuesser
+from .drafters import Drafter, NewDrafter
 from .request import Request
 
-MOST_GUESSES = 15  # for a sequence, in one step
+MAX_DRAFT_TOKENS = 15  # for a sequence, in one step
 EXTRA_TOKEN = 0.12  # what one more token typically adds to the time of a one-token step
 
 
 class Speculator:
-    def __init__(self, new_guesser: NewGuesser, cache: KVCache, capacity: int) -> None:
-        self._new_guesser, self._cache, self._capacity = new_guesser, cache, capacity
-        self._guessers: dict[Sequence, Guesser] = {}
-        self._prices: dict[int, Price] = {}  # by the number of sequences in a step
-        self._timed: tuple[Price, int, float] | None = None  # this step's guesses, and when it began
+    def __init__(self, new_drafter: NewDrafter, cache: KVCache, capacity: int) -> None:
+        self._new_drafter, self._cache, self._capacity = new_drafter, cache, capacity
+        self._drafters: dict[Sequence, Drafter] = {}
+        self._prices: dict[int, DraftCost] = {}  # by the number of sequences in a step
+        self._timed: tuple[DraftCost, int, float] | None = None  # this step's guesses, and when it began
 
-    def add_guesses(self, batch: dict[Request, Chunk]) -> None:
+    def add_drafts(self, batch: dict[Request, Chunk]) -> None:
         """Lengthen the chunks, with what room and pages the batch leaves."""
         cache, began, self._timed = self._cache, time.perf_counter(), None
-        for sequence in self._guessers.keys() - cache.sequences:  # finished, or set aside
-            self._guessers.pop(sequence).close()
+        for sequence in self._drafters.keys() - cache.sequences:  # finished, or set aside
+            self._drafters.pop(sequence).close()
         if any(chunk.stop - chunk.start > 1 for chunk in batch.values()):
             return  # a prompt keeps the cores busy as it is
-        price = self._prices.get(len(batch)) or self._prices.setdefault(len(batch), Price(len(batch)))
+        price = self._prices.get(len(batch)) or self._prices.setdefault(len(batch), DraftCost(len(batch)))
 
         room, guessed = self._capacity - len(batch), 0
         for request, (sequence, start, stop, wanted, _) in batch.items():
-            most = min(MOST_GUESSES, room - guessed, request.most_guesses()) if wanted else 0
+            most = min(MAX_DRAFT_TOKENS, room - guessed, request.max_draft_tokens()) if wanted else 0
             if most <= 0:
                 continue
-            if sequence not in self._guessers:
-                self._guessers[sequence] = self._new_guesser(sequence.salt)
-            if guesses := self._guessers[sequence].guess(sequence.tokens, most, price.least_chance):
+            if sequence not in self._drafters:
+                self._drafters[sequence] = self._new_drafter(sequence.salt)
+            if guesses := self._drafters[sequence].guess(sequence.tokens, most, price.min_chance):
                 with cache:
                     end = cache.reserve(sequence, stop + len(guesses))
                 batch[request] = Chunk(sequence, start, end, range(start, end), tuple(guesses[: end - stop]))
@@ -57,7 +57,7 @@ def was_guessed(request: Request, chunk: Chunk) -> bool:
     return request.sequence is chunk.sequence and request.first_wanted < chunk.confirmed()
 
 
-class Price:
+class DraftCost:
     """The time that a guess takes, in tokens of plain decoding. It is measured, because it runs from a
     twentieth where memory is the limit to nearly one on a slow CPU or in a large batch."""
 
@@ -81,4 +81,4 @@ class Price:
             sorted(self._recent)[len(self._recent) // 2], EXTRA_TOKEN * 2 / 3
         )  # a median skips hiccups
         # A guess must beat its price by a margin. Near-certain ones always run, which keeps the price fresh.
-        self.least_chance = min(2 * price / (1 + price), 0.9)
+        self.min_chance = min(2 * price / (1 + price), 0.9)

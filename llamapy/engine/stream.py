@@ -53,10 +53,10 @@ class Stream(Iterator[str]):
 
     def postpone(self, rounds: int) -> None:
         """For the n-th of a caller's streams: let n requests of each later caller go first."""
-        self._engine.batcher.postpone(self._request, rounds)
+        self._engine.scheduler.postpone(self._request, rounds)
 
     def close(self) -> None:
-        self._engine.batcher.cancel(self._request)
+        self._engine.scheduler.cancel(self._request)
 
     __del__ = close
 

@@ -11,7 +11,7 @@ from ..errors import Error
 from ..system.inputs import note_input
 from ..system.nesting import parse_json
 
-LONGEST_SETTINGS = 64 << 20  # characters in a JSON or template file; real ones reach about 2 million
+MAX_SETTINGS_LENGTH = 64 << 20  # characters in a JSON or template file; real ones reach about 2 million
 
 _FOREIGN = {
     rb"(?s)PK\x03\x04|\x1f\x8b\x08|.{257}ustar": "an archive; unpack it first",
@@ -100,11 +100,11 @@ def read_text(path: Path) -> str | None:
     note_input(path)
     with about(path), path.open(encoding="utf-8-sig") as file:
         try:
-            text = file.read(LONGEST_SETTINGS + 1)
+            text = file.read(MAX_SETTINGS_LENGTH + 1)
         except UnicodeDecodeError:
             raise Error("the file must be UTF-8 text") from None
-        if len(text) > LONGEST_SETTINGS:
-            raise Error(f"a file of settings may have at most {LONGEST_SETTINGS:,} characters")
+        if len(text) > MAX_SETTINGS_LENGTH:
+            raise Error(f"a file of settings may have at most {MAX_SETTINGS_LENGTH:,} characters")
         return text
 
 

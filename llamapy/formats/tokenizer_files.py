@@ -9,7 +9,7 @@ from ..tokenizer import HuggingFaceTokenizer, SentencePieceTokenizer, Tokenizer,
 from .diagnose import about, is_pickle, read_head
 from .gguf import header, vocabulary
 
-LARGEST_TOKENIZER = 128 << 20  # bytes; real ones reach about 35 MB
+MAX_TOKENIZER_BYTES = 128 << 20  # bytes; real ones reach about 35 MB
 _TIKTOKEN = re.compile(rb"([A-Za-z0-9+/]+=* \d+\r?\n){2}")  # lines of base64 and a rank
 
 
@@ -27,7 +27,7 @@ def read_tokenizer(path: Path, rows: int = 0) -> Tokenizer:
         if (
             head.startswith((b"LLAMAPY", b"24ka"))
             or is_pickle(head)
-            or path.stat().st_size > LARGEST_TOKENIZER
+            or path.stat().st_size > MAX_TOKENIZER_BYTES
         ):
             raise Error("this is a model, or something else too large for a tokenizer")
         if head[2:4] == b"\0\0":  # the length of the longest piece, as a 32-bit integer

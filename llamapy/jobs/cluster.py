@@ -75,9 +75,9 @@ class Cluster:
     def records(self, rows: Iterable[Row]) -> Iterator[Record]:
         """Each call goes to a worker that has room for it, so a slow node does less of the job."""
         rows, free = iter(rows), deque(self._workers * CALLS_PER_WORKER)
-        most_ahead, busy, in_order = 4 * len(free), dict[Any, Any](), deque[Any]()
+        max_ahead, busy, in_order = 4 * len(free), dict[Any, Any](), deque[Any]()
         while True:
-            while free and len(in_order) < most_ahead and (some := list(islice(rows, ROWS_PER_CALL))):
+            while free and len(in_order) < max_ahead and (some := list(islice(rows, ROWS_PER_CALL))):
                 call = free[0].records.remote(some)
                 busy[call] = free.popleft()
                 in_order.append(call)

@@ -15,7 +15,7 @@ from ..sampling.options import OPTION_NAMES
 from ..system.inputs import note_input
 from ..system.nesting import TooDeep, parse_json
 
-LONGEST_LINE = 16 << 20  # characters
+MAX_LINE_LENGTH = 16 << 20  # characters
 FIELDS = {"id", "prompt", "messages", "template_variables", *OPTION_NAMES}
 
 
@@ -26,7 +26,7 @@ class Row(NamedTuple):
     def fields(self) -> dict[str, Any]:
         """Without those that are null."""
         if self.text is None:
-            raise Error(f"a line may have at most {LONGEST_LINE:,} characters")
+            raise Error(f"a line may have at most {MAX_LINE_LENGTH:,} characters")
         try:
             fields = parse_json(self.text.encode().decode())
         except UnicodeError:
@@ -73,10 +73,10 @@ def open_input(name: str, folder: Path) -> Iterator[TextIO]:
 def read_rows(file: TextIO) -> Iterator[Row]:
     """From the start, and without the blank lines."""
     file.seek(0)
-    for line, text in enumerate(iter(lambda: file.readline(LONGEST_LINE + 1), ""), 1):
-        if len(text.removesuffix("\n")) > LONGEST_LINE:
+    for line, text in enumerate(iter(lambda: file.readline(MAX_LINE_LENGTH + 1), ""), 1):
+        if len(text.removesuffix("\n")) > MAX_LINE_LENGTH:
             while text and not text.endswith("\n"):
-                text = file.readline(LONGEST_LINE)
+                text = file.readline(MAX_LINE_LENGTH)
             yield Row(line, None)
         elif text.strip():
             yield Row(line, text.rstrip())

@@ -105,7 +105,7 @@ class CacheLayer:
     head_size: int
     dtype: str  # "f32" or "f16"
     window: int | None = None  # a token sees only this many slots, its own included
-    coarse: bool = False  # the weights are no finer than bf16, so attention's products need not be
+    allows_bf16: bool = False  # the weights are no finer than bf16, so attention's products need not be
 
 
 class KVCache:
@@ -114,19 +114,19 @@ class KVCache:
     Make changes inside `with cache:`. If Ctrl-C tears one, every page is given up, and nothing wrong remains.
     """
 
-    def __init__(self, layers: list[CacheLayer], limit: int = UNLIMITED, most_idle: int = UNLIMITED) -> None:
+    def __init__(self, layers: list[CacheLayer], limit: int = UNLIMITED, max_idle: int = UNLIMITED) -> None:
         self.layers, self.limit = layers, limit
-        self.most_idle = most_idle  # with so many idle pages, evicting one beats taking more memory
+        self.max_idle = max_idle  # with so many idle pages, evicting one beats taking more memory
         self.window = layers[0].window or UNLIMITED
-        self.holders: list[int] = []  # how many each page has. The list grows with use
+        self.ref_counts: list[int] = []  # how many each page has. The list grows with use
         self.sequences: set[Sequence] = set()  # that hold pages
         self.reset()
 
     def reset(self) -> None:
         for sequence in self.sequences:
             sequence.pages, sequence.computed, sequence.dropped, sequence.digests = [], 0, 0, []
-        self.sequences, self.holders, self.index = set(), [0] * len(self.holders), PrefixIndex()
-        self.free = list(reversed(range(len(self.holders))))
+        self.sequences, self.ref_counts, self.index = set(), [0] * len(self.ref_counts), PrefixIndex()
+        self.free = list(reversed(range(len(self.ref_counts))))
         self.idle: OrderedDict[int, None] = OrderedDict()  # the least recently used first
         self.copies: deque[tuple[int, int]] = deque()  # (from, to): the back end makes these before all else
 
@@ -140,7 +140,7 @@ class KVCache:
     @property
     def available(self) -> int:
         """Pages that no sequence holds, made or not."""
-        return self.limit - len(self.holders) + len(self.free) + len(self.idle)
+        return self.limit - len(self.ref_counts) + len(self.free) + len(self.idle)
 
     @property
     def longest(self) -> int:
@@ -158,7 +158,7 @@ class KVCache:
         for sequence, start, stop, *_ in chunks:
             writers.update(sequence.pages[start // PAGE : pages_for(stop)])
             new += max(pages_for(stop) - len(sequence.pages), 0)
-        return new + sum(min(count, self.holders[page] - 1) for page, count in writers.items())
+        return new + sum(min(count, self.ref_counts[page] - 1) for page, count in writers.items())
 
     def reserve(self, sequence: Sequence, stop: int) -> int:
         """Make the slots from `computed` to `stop` writable, as far as pages last. Returns how far."""
@@ -170,10 +170,10 @@ class KVCache:
                 if not self.available:
                     return slot
                 pages.append(self._take())
-            elif self.holders[old := pages[index]] > 1 or self.index.length(old) > place:  # copy on write
-                if self.holders[old] > 1 and not self.available:
+            elif self.ref_counts[old := pages[index]] > 1 or self.index.length(old) > place:  # copy on write
+                if self.ref_counts[old] > 1 and not self.available:
                     return slot
-                self._let_go(old)
+                self._unref(old)
                 pages[index] = self._take()  # `old` again, if there is no other
                 if place and pages[index] != old:
                     self.copies.append((old, pages[index]))
@@ -210,7 +210,7 @@ class KVCache:
         self.sequences.add(sequence)
         sequence.computed, sequence.pages, sequence.dropped = length, list(pages), pages.count(NO_PAGE)
         for page in pages[sequence.dropped :]:
-            self.holders[page] += 1
+            self.ref_counts[page] += 1
             self.idle.pop(page, None)
 
     # Giving pages up
@@ -218,7 +218,7 @@ class KVCache:
     def slide(self, sequence: Sequence) -> None:
         """Drop the pages that the next token cannot see. Until then, the last ones can be taken back."""
         while sequence.dropped < self.first_visible_page(sequence.computed):
-            self._let_go(sequence.pages[sequence.dropped])
+            self._unref(sequence.pages[sequence.dropped])
             sequence.pages[sequence.dropped] = NO_PAGE
             sequence.dropped += 1
 
@@ -229,7 +229,7 @@ class KVCache:
             length = 0
         tail = sequence.pages[max(pages_for(length), sequence.dropped) :]
         for page in reversed(tail):  # so that the end is evicted first
-            self._let_go(page)
+            self._unref(page)
         del sequence.pages[pages_for(length) :], sequence.digests[length // PAGE + 1 :]
         sequence.computed = min(sequence.computed, length)
         if not sequence.pages:
@@ -252,18 +252,18 @@ class KVCache:
 
     def _take(self) -> int:
         if not self.free:
-            if len(self.holders) == self.limit or len(self.idle) > self.most_idle:
+            if len(self.ref_counts) == self.limit or len(self.idle) > self.max_idle:
                 self._forget(next(iter(self.idle)))
             else:
-                self.free.append(len(self.holders))
-                self.holders.append(0)
+                self.free.append(len(self.ref_counts))
+                self.ref_counts.append(0)
         page = self.free.pop()
-        self.holders[page] = 1
+        self.ref_counts[page] = 1
         return page
 
-    def _let_go(self, page: int) -> None:
-        self.holders[page] -= 1
-        if not self.holders[page]:
+    def _unref(self, page: int) -> None:
+        self.ref_counts[page] -= 1
+        if not self.ref_counts[page]:
             if self.index.length(page):
                 self.idle[page] = None
             else:

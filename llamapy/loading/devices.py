@@ -16,7 +16,7 @@ from .resources import Footprint, choose_caches, default_cache_bytes, idle_pages
 if TYPE_CHECKING:
     from ..backends.cuda.backend import Gpu
 
-LEAST_TOKENS = 4096  # of cache, which come before more layers
+MIN_CACHE_TOKENS = 4096  # of cache, which come before more layers
 AMPLE_TOKENS = 32768  # by default the cache stops here, or at a longer context, and leaves the rest free
 ALLOCATION = 2 << 20  # the driver hands out larger arrays in such units
 
@@ -55,8 +55,8 @@ def divide_memory(
         return caches, [None] * len(models)
     gpu, free, config = request.gpu, request.gpu.free_bytes(), models[0].config
     longest = wanted_context(context, config.seq_len)
-    least_pages = pages_for(longest if context else min(longest, LEAST_TOKENS))
-    least_pages = least_pages if cache_memory is None else caches[0].limit
+    min_pages = pages_for(longest if context else min(longest, MIN_CACHE_TOKENS))
+    min_pages = min_pages if cache_memory is None else caches[0].limit
     draft_layers = [draft.config.n_layers for draft in models[1:]]
 
     def room(layers: int) -> int:
@@ -66,13 +66,13 @@ def divide_memory(
         page = sum(page_bytes(model.layers[:count]) for model, count in shares)
         return (free - fixed) // page
 
-    most = bisect_left(range(1, config.n_layers + 1), True, key=lambda n: room(n) < least_pages)
+    most = bisect_left(range(1, config.n_layers + 1), True, key=lambda n: room(n) < min_pages)
     layers = min(request.layers or most, config.n_layers)
     if not 0 < layers <= most:
         remedy = f"try --gpu-layers {most}, " if most else "try "
         raise Error(
             f"the GPU has {megabytes(free)} free, which holds {most} of {config.n_layers} layers with"
-            f" {least_pages * PAGE:,} tokens of cache; {remedy}--quantize or a smaller cache or context"
+            f" {min_pages * PAGE:,} tokens of cache; {remedy}--quantize or a smaller cache or context"
         )
     if layers < config.n_layers and not request.layers:
         notice(f"the GPU's memory holds {layers} of {config.n_layers} layers; the others run on the CPU")

@@ -15,7 +15,7 @@ from ..quant.formats import F16, F32, Format
 from ..sampling.options import whole_number
 
 SMALL_MODEL_BYTES = 2 << 20  # below this, a second thread, or a guess, costs more than it saves
-MOST_THREADS = 1024
+MAX_THREADS = 1024
 IDLE_TOKENS = 8192  # kept for reuse by default. More takes memory that the user has not offered
 
 
@@ -37,9 +37,9 @@ class Footprint(NamedTuple):
 def cache_layers(config: Config, weight_format: str) -> list[CacheLayer]:
     # Halves are as precise as any narrower weights deserve, and attention reads them twice as fast.
     dtype = "f32" if weight_format == F32.name else "f16"
-    coarse = weight_format not in (F32.name, F16.name)
+    allows_bf16 = weight_format not in (F32.name, F16.name)
     return [
-        CacheLayer(index, config.n_kv_heads, config.head_size, dtype, config.sliding_window, coarse)
+        CacheLayer(index, config.n_kv_heads, config.head_size, dtype, config.sliding_window, allows_bf16)
         for index in range(config.n_layers)
     ]
 
@@ -47,7 +47,7 @@ def cache_layers(config: Config, weight_format: str) -> list[CacheLayer]:
 def choose_threads(threads: int | None, weight_bytes: int) -> int:
     if threads is None:
         return 1 if weight_bytes < SMALL_MODEL_BYTES else usable_cores()
-    return whole_number("threads", threads, 1, MOST_THREADS)
+    return whole_number("threads", threads, 1, MAX_THREADS)
 
 
 def wanted_context(context: int | None, trained: int) -> int:
@@ -74,8 +74,8 @@ def choose_caches(memory: int | str | None, models: list[Footprint]) -> list[KVC
             f" {megabytes(page)}; give more, such as 512MB"
         )
     limit = in_whole_groups(size // page)
-    most_idle = idle_pages(limit) if memory is None else UNLIMITED
-    return [KVCache(model.layers, limit, most_idle) for model in models]
+    max_idle = idle_pages(limit) if memory is None else UNLIMITED
+    return [KVCache(model.layers, limit, max_idle) for model in models]
 
 
 def default_cache_bytes(models: list[Footprint]) -> int:

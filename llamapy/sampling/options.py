@@ -8,8 +8,8 @@ from typing import Any
 
 from ..errors import Error
 
-MOST_LOGPROBS = 1000
-LARGEST = 1e30  # of a setting: sums and products of a few still fit a float32
+MAX_LOGPROBS = 1000
+MAX_BIAS = 1e30  # of a setting: sums and products of a few still fit a float32
 
 
 @dataclass
@@ -38,7 +38,7 @@ class Options:
         if not (self.seed is None or isinstance(self.seed, Integral)):
             raise Error(f"the seed is {self.seed!r:.60}, but must be a whole number")
         if self.logprobs is not None:
-            self.logprobs = whole_number("logprobs", self.logprobs, 0, MOST_LOGPROBS)
+            self.logprobs = whole_number("logprobs", self.logprobs, 0, MAX_LOGPROBS)
         self.top_k = whole_number("top_k", self.top_k, 0)
         self.temperature = _number("the temperature", self.temperature, 0, 1e38)
         self.top_p, self.min_p = _number("top_p", self.top_p, 0, 1), _number("min_p", self.min_p, 0, 1)
@@ -86,5 +86,5 @@ def _biases(given: Any) -> dict[int, float]:
     for key, bias in given.items():
         in_json = isinstance(key, str) and key.isdecimal() and len(key) < 20  # where keys can only be strings
         token = whole_number("a token in logit_bias", int(key) if in_json else key, 0)
-        biases[token] = bias if bias == -math.inf else _number("a logit bias", bias, -LARGEST, LARGEST)
+        biases[token] = bias if bias == -math.inf else _number("a logit bias", bias, -MAX_BIAS, MAX_BIAS)
     return biases

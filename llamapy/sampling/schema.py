@@ -18,7 +18,7 @@ _STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separa
 _STRICT: Any = {"lenient": False, "coerce_one_of": False}
 
 # llguidance follows references and properties by recursion, and a full stack ends the process.
-DEEPEST = 1500  # levels
+MAX_DEPTH = 1500  # levels
 PROPERTIES_PER_LEVEL = 10
 
 
@@ -33,7 +33,7 @@ def json_rule(schema: Mapping[str, Any]) -> str:
         rule = "%json " + json.dumps(rewritten(plain) | {"x-guidance": settings})
     except (TypeError, ValueError) as error:
         raise Error(f"the JSON schema is not valid JSON ({error})") from None
-    if _deepest_recursion(plain) > DEEPEST:
+    if _deepest_recursion(plain) > MAX_DEPTH:
         raise Error("the JSON schema has too many references or properties; make it smaller")
     return rule
 

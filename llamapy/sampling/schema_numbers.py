@@ -12,7 +12,7 @@ from typing import Any, TypeGuard
 from ..errors import Error
 from ..system.nesting import levels
 
-LARGEST = 922 * 10**16  # just under 2**63
+MAX_NUMBER = 922 * 10**16  # just under 2**63
 _UPWARDS = Context(prec=15, rounding=ROUND_CEILING)
 _ABOVE_ZERO = 1e-22
 
@@ -21,7 +21,7 @@ def check_constants(schema: dict[str, Any]) -> None:
     for key in schema.keys() & {"const", "enum"}:
         for level in levels([schema[key]]):
             for value in (x for one in level for x in (one.values() if isinstance(one, Mapping) else one)):
-                if _is_number(value) and (abs(value) > LARGEST or _as_read(value) != value):
+                if _is_number(value) and (abs(value) > MAX_NUMBER or _as_read(value) != value):
                     raise Error(f"the JSON schema's {key} has too many digits in {value!s:.60}; use a string")
 
 
@@ -33,7 +33,7 @@ def rewrite_bounds(schema: dict[str, Any]) -> None:
         given = {key: sign * schema.pop(key) for key in (inclusive, exclusive) if _is_number(schema.get(key))}
         if not given:
             continue
-        if max(given.values()) >= LARGEST:
+        if max(given.values()) >= MAX_NUMBER:
             raise Error(f"the JSON schema's {max(given, key=given.__getitem__)} is too far from zero")
         bound = sign * max(_least_allowed(value, key == exclusive) for key, value in given.items())
         # Under a maximum of 0.25, llguidance would not let a number end at 0.2.
@@ -44,7 +44,7 @@ def rewrite_bounds(schema: dict[str, Any]) -> None:
 
 
 def _least_allowed(bound: float, exclusive: bool) -> float:
-    exact = Decimal(repr(max(bound, -LARGEST)))
+    exact = Decimal(repr(max(bound, -MAX_NUMBER)))
     if abs(bound) >= 2**53:  # by a whole step, since reading it rounds again
         return int(_UPWARDS.next_plus(_UPWARDS.plus(exact)))
     if abs(bound) >= 10**14:

@@ -16,7 +16,7 @@ from .job import Update
 
 type Json = dict[str, Any]
 
-LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+MIN_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 
 class Answer(ABC):

@@ -11,7 +11,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from ..api import Model
-from .bodies import LARGEST_BODY, ChatBody, CompletionBody, DetokenizeBody, Fields, TokenizeBody
+from .bodies import MAX_BODY_BYTES, ChatBody, CompletionBody, DetokenizeBody, Fields, TokenizeBody
 from .chat import ChatAnswer
 from .completions import TextAnswer
 from .delivery import Delivery, json_response
@@ -86,13 +86,13 @@ async def _read[Body: Fields](request: Request, kind: type[Body]) -> Body:
     """The framework's own limit would answer in plain text."""
     data, announced = bytearray(), int(request.headers.get("content-length", 0))
     try:
-        if announced <= LARGEST_BODY:
+        if announced <= MAX_BODY_BYTES:
             async for part in request.stream():
                 data += part
-                if len(data) > LARGEST_BODY:
+                if len(data) > MAX_BODY_BYTES:
                     break
     except ClientDisconnect:
         raise Refusal.client_left() from None
-    if max(announced, len(data)) > LARGEST_BODY:
-        raise Refusal(f"the body may have at most {LARGEST_BODY:,} bytes", status=413)
+    if max(announced, len(data)) > MAX_BODY_BYTES:
+        raise Refusal(f"the body may have at most {MAX_BODY_BYTES:,} bytes", status=413)
     return kind.parse(data)

@@ -17,18 +17,18 @@ from pydantic_core import from_json
 
 from .refusals import Refusal
 
-LARGEST_BODY = 8 << 20  # bytes: a million tokens, as text or as ids
-MOST_BRACKETS = 200_000  # in a body. Each may open a list or an object, and millions take seconds to make
-MOST_CHOICES = 128  # `n`, times the number of prompts
-MOST_MESSAGES = 10_000
-MOST_TOOLS = 128
-MOST_STOPS, LONGEST_STOP = 16, 256
-MOST_ALTERNATIVES = 20
-LONGEST_SALT = 1024  # characters
-LARGEST_SCHEMA = 200_000  # characters
-LONGEST_TEXT = 1 << 20  # characters to tokenise, or ids to turn back
+MAX_BODY_BYTES = 8 << 20  # bytes: a million tokens, as text or as ids
+MAX_BRACKETS = 200_000  # in a body. Each may open a list or an object, and millions take seconds to make
+MAX_CHOICES = 128  # `n`, times the number of prompts
+MAX_MESSAGES = 10_000
+MAX_TOOLS = 128
+MAX_STOPS, MAX_STOP_LENGTH = 16, 256
+MAX_ALTERNATIVES = 20
+MAX_SALT_LENGTH = 1024  # characters
+MAX_SCHEMA_LENGTH = 200_000  # characters
+MAX_TEXT_LENGTH = 1 << 20  # characters to tokenise, or ids to turn back
 
-Alternatives = Annotated[int, Field(ge=0, le=MOST_ALTERNATIVES)]
+Alternatives = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Schema = dict[str, Any]
 
@@ -47,8 +47,8 @@ class Fields(BaseModel):
 
     @classmethod
     def parse(cls, data: bytearray) -> Self:
-        if data.count(b"[") + data.count(b"{") > MOST_BRACKETS:
-            raise Refusal(f"the body may have at most {MOST_BRACKETS:,} opening brackets and braces")
+        if data.count(b"[") + data.count(b"{") > MAX_BRACKETS:
+            raise Refusal(f"the body may have at most {MAX_BRACKETS:,} opening brackets and braces")
         try:
             return cls.model_validate(from_json(data.decode("utf-8-sig"), allow_inf_nan=False))
         except ValidationError as errors:
@@ -63,8 +63,8 @@ class Fields(BaseModel):
 
 
 def _checked_size(schema: Schema) -> Schema:
-    if len(json.dumps(schema)) > LARGEST_SCHEMA:
-        raise ValueError(f"a schema may have at most {LARGEST_SCHEMA:,} characters")
+    if len(json.dumps(schema)) > MAX_SCHEMA_LENGTH:
+        raise ValueError(f"a schema may have at most {MAX_SCHEMA_LENGTH:,} characters")
     return schema
 
 
@@ -100,12 +100,12 @@ class ResponseFormat(Fields):
 
 class GenerationBody(Fields):
     model: str = ""  # there is one model, and the reply names it
-    n: int = Field(1, ge=1, le=MOST_CHOICES)
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     seed: int | None = None
-    stop: list[Annotated[str, Field(max_length=LONGEST_STOP)]] = Field(
-        [], max_length=MOST_STOPS, fail_fast=True
+    stop: list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]] = Field(
+        [], max_length=MAX_STOPS, fail_fast=True
     )
     temperature: float | None = Field(None, ge=0, le=2)
     top_p: float | None = Field(None, ge=0, le=1)
@@ -123,7 +123,7 @@ class GenerationBody(Fields):
     )
     ignore_eos: bool | None = None
     skip_special_tokens: bool = True
-    cache_salt: str = Field("", max_length=LONGEST_SALT)  # never None: clients share whole pages only
+    cache_salt: str = Field("", max_length=MAX_SALT_LENGTH)  # never None: clients share whole pages only
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -158,8 +158,8 @@ class CompletionBody(GenerationBody):
     def _is_within_limits(self) -> Self:
         if self.best_of not in (1, self.n):
             raise ValueError("a `best_of` other than `n` is not supported")
-        if self.n * len(self.prompts) > MOST_CHOICES:
-            raise ValueError(f"`n` times the number of prompts may be at most {MOST_CHOICES}")
+        if self.n * len(self.prompts) > MAX_CHOICES:
+            raise ValueError(f"`n` times the number of prompts may be at most {MAX_CHOICES}")
         return self
 
     @field_validator("prompt")
@@ -199,7 +199,7 @@ class ToolChoice(Fields):
 
     mode: Literal["none", "auto", "required"]
     single: bool = False  # exactly one call
-    tools: list[Tool] | None = Field(default=None, max_length=MOST_TOOLS, fail_fast=True)
+    tools: list[Tool] | None = Field(default=None, max_length=MAX_TOOLS, fail_fast=True)
 
 
 class Called(Fields, extra="ignore"):  # clients send a reply back with fields of their own
@@ -239,12 +239,12 @@ class Message(Fields, extra="ignore"):
 
 
 class ChatBody(GenerationBody):
-    messages: list[Message] = Field(min_length=1, max_length=MOST_MESSAGES, fail_fast=True)
+    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: Alternatives = 0
-    tools: list[Tool] = Field([], max_length=MOST_TOOLS, fail_fast=True)
+    tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: ToolChoice = ToolChoice(mode="auto")
     parallel_tool_calls: bool = True
     modalities: tuple[Literal["text"]] = ("text",)
@@ -284,8 +284,8 @@ class TokenizeBody(Fields):
     """`prompt` is vLLM's name, and gets BOS by default. `content` is llama.cpp's, and does not."""
 
     model: str = ""
-    prompt: str | None = Field(None, max_length=LONGEST_TEXT)
-    content: str | None = Field(None, max_length=LONGEST_TEXT)
+    prompt: str | None = Field(None, max_length=MAX_TEXT_LENGTH)
+    content: str | None = Field(None, max_length=MAX_TEXT_LENGTH)
     bos: bool | None = Field(None, validation_alias=AliasChoices("add_special_tokens", "add_special"))
 
     @model_validator(mode="after")
@@ -297,4 +297,4 @@ class TokenizeBody(Fields):
 
 class DetokenizeBody(Fields):
     model: str = ""
-    tokens: list[int] = Field(max_length=LONGEST_TEXT, fail_fast=True)
+    tokens: list[int] = Field(max_length=MAX_TEXT_LENGTH, fail_fast=True)

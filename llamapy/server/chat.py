@@ -11,7 +11,7 @@ from ..chat.tools.grammar import reply_grammar
 from ..chat.tools.reader import CallPart, CallReader
 from ..chat.tools.style import CallStyle
 from ..engine.stream import Stream
-from .answer import LEAST_LOGPROB, Answer, Json, token_label
+from .answer import MIN_LOGPROB, Answer, Json, token_label
 from .bodies import ChatBody, Function
 from .job import Update
 from .refusals import Refusal
@@ -124,7 +124,7 @@ class ChatAnswer(Answer):
     def _logprob(self, token: int, logprob: float) -> Json:
         tokenizer = self._model.tokenizer
         data = list(tokenizer.piece(token)) or None
-        return {"token": token_label(tokenizer, token), "logprob": max(logprob, LEAST_LOGPROB), "bytes": data}
+        return {"token": token_label(tokenizer, token), "logprob": max(logprob, MIN_LOGPROB), "bytes": data}
 
 
 def _for_template(function: Function) -> dict[str, Any]:

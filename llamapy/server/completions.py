@@ -7,7 +7,7 @@ from ..api import Model
 from ..engine.stream import Stream
 from ..sampling.logprobs import Logprob
 from ..tokenizer import TextStream
-from .answer import LEAST_LOGPROB, Answer, Json, token_label
+from .answer import MIN_LOGPROB, Answer, Json, token_label
 from .bodies import CompletionBody
 from .job import MAX_LOGPROBS, Update, too_many_logprobs
 
@@ -68,7 +68,7 @@ class TextAnswer(Answer):
         offsets += [self._positions[update.choice].advance(entry.token) for entry in update.logprobs]
         return {
             "tokens": [token_label(tokenizer, one.token if one else prompt.tokens[0]) for one in entries],
-            "token_logprobs": [one and max(one.logprob, LEAST_LOGPROB) for one in entries],
+            "token_logprobs": [one and max(one.logprob, MIN_LOGPROB) for one in entries],
             "top_logprobs": [one and self._alternatives(one) for one in entries],
             "text_offset": offsets,
         }
@@ -77,7 +77,7 @@ class TextAnswer(Answer):
         """The chosen token is always among them. Of two with one label, the likelier stays."""
         labelled: dict[str, float] = {}
         for token, logprob in (entry.top | {entry.token: entry.logprob}).items():
-            labelled.setdefault(token_label(self._model.tokenizer, token), max(logprob, LEAST_LOGPROB))
+            labelled.setdefault(token_label(self._model.tokenizer, token), max(logprob, MIN_LOGPROB))
         return labelled
 
     def _prompt_offsets(self, prompt: _Prompt) -> list[int]:

@@ -28,7 +28,7 @@ class Metrics:
         self._cached = counter("cached_tokens", "Prompt tokens that needed no computing")
         self._generated = counter("generated_tokens", "Tokens of the choices that have ended")
 
-        cache, requests = engine.cache, engine.batcher.requests
+        cache, requests = engine.cache, engine.scheduler.requests
         for name, meaning, read in [
             ("running_choices", "In the batch", lambda: len(cache.sequences)),
             ("waiting_choices", "Not yet in the batch", lambda: max(len(requests) - len(cache.sequences), 0)),

@@ -100,7 +100,7 @@ class Pump:
         choices: list[_Choice] = []
         next_event = 0.0
         while True:
-            while not (self._inbox.empty() and (choices or self._engine.batcher.requests)):
+            while not (self._inbox.empty() and (choices or self._engine.scheduler.requests)):
                 if (job := self._inbox.get()) is None:
                     return
                 choices += [_Choice(job, *numbered) for numbered in enumerate(job.streams)]

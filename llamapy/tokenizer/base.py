@@ -11,7 +11,7 @@ from typing import ClassVar
 from ..errors import Error
 from .vocabulary import Vocabulary
 
-MOST_CHARACTERS_PER_TOKEN = 256  # above any real vocabulary's longest piece
+MAX_CHARACTERS_PER_TOKEN = 256  # above any real vocabulary's longest piece
 _PART = 1 << 15  # characters
 
 _ENDS = "</s>", "<|end_of_text|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>"
@@ -67,7 +67,7 @@ class Tokenizer(ABC):
 
     def far_exceeds(self, text: str, count: int) -> bool:
         """Whether a text surely has more than `count` tokens. This encodes little more than twice as many."""
-        if len(text) > count * MOST_CHARACTERS_PER_TOKEN:
+        if len(text) > count * MAX_CHARACTERS_PER_TOKEN:
             return True
         parts = (text[stop - _PART : stop] for stop in range(_PART, len(text), _PART))
         counts = (len(self.encode(part.encode(errors="replace").decode())) for part in parts)

@@ -11,7 +11,7 @@ from playwright.sync_api import expect, sync_playwright
 from support import build_hf_model, llamapy_command, prose, without_checksum
 
 import llamapy
-from llamapy.analysis.views.trace_facts import MOST_TOKENS
+from llamapy.analysis.views.trace_facts import MAX_TOKENS
 from llamapy.cli import main
 
 MARKUP = [
@@ -153,8 +153,8 @@ def test_the_default_page_is_replaced_but_no_other_file(tmp_path, tiny):
 
 
 def test_too_long_a_prompt_is_refused(tmp_path, capsys):
-    folder = build_hf_model(tmp_path / "long", max_position_embeddings=2 * MOST_TOKENS)
-    assert main(["trace", str(folder), "-i", "?" * (MOST_TOKENS + 1), "-o", str(tmp_path / "page.html")]) == 1
+    folder = build_hf_model(tmp_path / "long", max_position_embeddings=2 * MAX_TOKENS)
+    assert main(["trace", str(folder), "-i", "?" * (MAX_TOKENS + 1), "-o", str(tmp_path / "page.html")]) == 1
     assert "at most 1,024" in capsys.readouterr().err
     assert not (tmp_path / "page.html").exists()
 

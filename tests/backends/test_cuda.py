@@ -31,7 +31,7 @@ from support import (
 import llamapy
 from llamapy.backends.cpu.backend import Cpu, CpuBackend
 from llamapy.backends.cpu.step import blank_batch
-from llamapy.backends.executor import Scheduler
+from llamapy.backends.executor import Executor
 from llamapy.backends.kv_memory import page_bytes
 from llamapy.backends.splitting import Placement
 from llamapy.graph.recording import Graph
@@ -42,7 +42,7 @@ from llamapy.quant.formats import FORMATS
 SIMULATED = os.environ["NUMBA_ENABLE_CUDASIM"] == "1"
 NAMES = ["f32", "f16", "bf16", "q8_0", "q4_0"]
 # The CPU may multiply in bf16, and rounds a prompt's activations to int8 where the GPU keeps f16.
-MOST_KL = {"f32": 1e-9, "f16": 1e-5, "bf16": 1e-3, "q8_0": 3e-3, "q4_0": 3e-3}
+MAX_KL = {"f32": 1e-9, "f16": 1e-5, "bf16": 1e-3, "q8_0": 3e-3, "q4_0": 3e-3}
 SMALL = {"hidden_size": 24, "intermediate_size": 40, "num_attention_heads": 2, "num_key_value_heads": 1}
 
 pytestmark = [needs("numba_cuda"), pytest.mark.filterwarnings("ignore:.*Grid size")]
@@ -53,7 +53,7 @@ on_a_gpu = pytest.mark.skipif(SIMULATED, reason="too large for the simulator; `m
 def early_prefill(monkeypatch):
     """In the simulator, three tokens are already a prompt."""
     if SIMULATED:
-        monkeypatch.setattr("llamapy.backends.cuda.lowering.MOST_DECODED", 2)
+        monkeypatch.setattr("llamapy.backends.cuda.lowering.MAX_DECODED", 2)
 
 
 @pytest.fixture(autouse=True)
@@ -84,12 +84,12 @@ def compute(define, *inputs, layer=None, tokens=None, on_cpu=False):
     result = define(graph, batch, *(graph.input(np.ascontiguousarray(x, np.float32)) for x in inputs))
     if on_cpu:
         return CpuBackend.for_graph(graph, result, batch, cache).run()
-    scheduler = Scheduler(graph, result, batch, cache, Placement([open_gpu("cuda", None).gpu, Cpu(1)], {}))
-    assert [(split.device.name, len(split.nodes)) for split in scheduler.splits][1:] == [("cpu", 1)]
-    values = scheduler.run().copy()
+    executor = Executor(graph, result, batch, cache, Placement([open_gpu("cuda", None).gpu, Cpu(1)], {}))
+    assert [(split.device.name, len(split.nodes)) for split in executor.splits][1:] == [("cpu", 1)]
+    values = executor.run().copy()
     if not SIMULATED:  # the second run is the CUDA graph's
-        np.testing.assert_array_equal(scheduler.run(), values)
-    scheduler.close()
+        np.testing.assert_array_equal(executor.run(), values)
+    executor.close()
     return values
 
 
@@ -121,7 +121,7 @@ def test_every_kernel_compiles_to_ptx():
 
 
 def check_matmul(name, tokens, rows, columns):
-    from llamapy.backends.cuda.lowering import MOST_DECODED
+    from llamapy.backends.cuda.lowering import MAX_DECODED
 
     x, bias, (weight, values) = (
         normal(tokens, columns),
@@ -129,7 +129,7 @@ def check_matmul(name, tokens, rows, columns):
         random_matrix(FORMATS[name], rows, columns),
     )
     x[0] *= 1e6  # more than float16 holds
-    decoded = tokens <= MOST_DECODED
+    decoded = tokens <= MAX_DECODED
     expected = (rounded_to_int8(x) if decoded and weight.format.quantized else x) @ values.T.astype(
         float
     ) + bias
@@ -149,7 +149,7 @@ def test_matmul_and_embed(name, monkeypatch):
 
 
 def test_a_matmul_of_several_groups_of_tokens(monkeypatch):
-    monkeypatch.setattr("llamapy.backends.cuda.lowering.MOST_DECODED", 32)
+    monkeypatch.setattr("llamapy.backends.cuda.lowering.MAX_DECODED", 32)
     check_matmul("q4_0", 9, 20, 40)
 
 
@@ -225,13 +225,13 @@ def test_a_small_model_matches_the_cpu(tmp_path, name, family, layers):
     folder = build_hf_model(tmp_path / "hf", **SMALL | FAMILIES[family] | {"head_dim": 12})
     llamapy.export(folder, tmp_path / "model.bin", dtype=name)
     plain, model = on_both(tmp_path / "model.bin", layers)
-    assert mean_kl(mixed_steps(plain), mixed_steps(model)) < MOST_KL[name]
+    assert mean_kl(mixed_steps(plain), mixed_steps(model)) < MAX_KL[name]
 
 
 @pytest.mark.parametrize("window", [None, 40])
 def test_a_session_goes_from_the_cpu_to_the_gpu_and_back(tmp_path, monkeypatch, window):
     """Which also has tokens attend to more pages than there are pieces, and outgrow the table of pages."""
-    monkeypatch.setattr("llamapy.backends.cuda.lowering.MOST_PIECES", 2)
+    monkeypatch.setattr("llamapy.backends.cuda.lowering.MAX_PIECES", 2)
     monkeypatch.setattr("llamapy.backends.cuda.step.FIRST_TABLE", 3)
     folder = build_hf_model(tmp_path / "hf", family="Mistral", sliding_window=window, **SMALL)
     (plain, model), tokens = on_both(folder, pages=6), random_tokens(98)
@@ -249,10 +249,10 @@ def test_a_format_without_a_kernel_falls_back_to_the_cpu():
     product = g.matmul(g.input(x), weight)
     result, gpu = g.rmsnorm(product, norm := np.ones(8), 0), open_gpu("cuda", None).gpu
     placement = Placement([gpu, Cpu(1)], {id(weight): gpu, id(norm): gpu})
-    scheduler = Scheduler(g, result, *blank_batch(1), placement)
-    assert [split.device.name for split in scheduler.splits] == ["cuda", "cpu", "cuda", "cpu"]
+    executor = Executor(g, result, *blank_batch(1), placement)
+    assert [split.device.name for split in executor.splits] == ["cuda", "cpu", "cuda", "cpu"]
     expected = rounded_to_int8(x) @ values.T
-    np.testing.assert_allclose(scheduler.run(), expected / np.sqrt((expected**2).mean()), atol=1e-4)
+    np.testing.assert_allclose(executor.run(), expected / np.sqrt((expected**2).mean()), atol=1e-4)
 
 
 def test_decoding_takes_ten_launches_a_layer(small, monkeypatch):
@@ -264,7 +264,7 @@ def test_decoding_takes_ten_launches_a_layer(small, monkeypatch):
     )
     monkeypatch.setattr("llamapy.backends.cuda.primitives.recorded", lambda stream, launch: launch)
     llamapy.load(small, quantize="q8_0", device="cuda").logits([1])
-    layer = "rmsnorm matmul remember attend combine matmul rmsnorm matmul swiglu matmul"
+    layer = "rmsnorm matmul store_kv attend combine matmul rmsnorm matmul swiglu matmul"
     assert launched[:12] == f"embed rotations {layer}".split()
 
 
@@ -298,7 +298,7 @@ def test_each_family_matches_transformers(tmp_path, family):
     with llamapy.load(folder, device="cuda") as model:
         logits = [model.cache.decode([(token, i, 0, True) for i, token in enumerate(tokens[:290])])]
         logits += [model.cache.decode([(tokens[i], i, 0, True)]) for i in range(290, 300)]
-    assert mean_kl(reference_logits(folder, tokens), np.concatenate(logits)) < MOST_KL["f32"]
+    assert mean_kl(reference_logits(folder, tokens), np.concatenate(logits)) < MAX_KL["f32"]
 
 
 @on_a_gpu
@@ -315,7 +315,7 @@ def test_a_wider_model_matches_the_cpu(tmp_path, name, layers):
         build_hf_model(tmp_path / "hf", initializer_range=0.03, **shape), tmp_path / "m.bin", dtype=name
     )
     plain, model = on_both(tmp_path / "m.bin", layers, pages=30)
-    assert mean_kl(mixed_steps(plain, 270), mixed_steps(model, 270)) < MOST_KL[name]
+    assert mean_kl(mixed_steps(plain, 270), mixed_steps(model, 270)) < MAX_KL[name]
 
 
 @on_a_gpu

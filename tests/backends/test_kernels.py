@@ -9,7 +9,7 @@ from support import normal, random_matrix, rounded_to_int8
 from llamapy import Error
 from llamapy.backends.cpu.backend import CpuBackend
 from llamapy.backends.cpu.target import current_target
-from llamapy.backends.kv_memory import Pages
+from llamapy.backends.kv_memory import SplitKVMemory
 from llamapy.convert.dtypes import encode, matrix_of
 from llamapy.formats.targets import DTYPES
 from llamapy.graph.recording import Graph
@@ -85,9 +85,9 @@ def test_cached_values_round_to_the_nearest_half(instruction_set):
     np.testing.assert_array_equal(result, v.astype(np.float16))
 
 
-@pytest.mark.parametrize(("dtype", "coarse"), [("f32", False), ("f16", False), ("f16", True)])
-def test_what_the_cache_cannot_hold_shows_from_its_token_on(instruction_set, dtype, coarse):
-    layer, all_ones = CacheLayer(0, 1, 12, dtype, None, coarse), np.uint32(2**32 - 1).view(np.float32)
+@pytest.mark.parametrize(("dtype", "allows_bf16"), [("f32", False), ("f16", False), ("f16", True)])
+def test_what_the_cache_cannot_hold_shows_from_its_token_on(instruction_set, dtype, allows_bf16):
+    layer, all_ones = CacheLayer(0, 1, 12, dtype, None, allows_bf16), np.uint32(2**32 - 1).view(np.float32)
     for bad in np.nan, all_ones, np.inf, -np.inf, *[1e5, -1e5] * (dtype == "f16"):
         for which in 1, 2:
             qkv = [normal(9, 12, seed=seed) for seed in range(3)]
@@ -96,7 +96,7 @@ def test_what_the_cache_cannot_hold_shows_from_its_token_on(instruction_set, dty
             assert np.isnan(result).tolist() == [[row >= 5] * 12 for row in range(9)]
 
 
-@pytest.mark.parametrize(("dtype", "coarse"), [("f32", False), ("f16", False), ("f16", True)])
+@pytest.mark.parametrize(("dtype", "allows_bf16"), [("f32", False), ("f16", False), ("f16", True)])
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "size", "window"),
     [
@@ -109,14 +109,14 @@ def test_what_the_cache_cannot_hold_shows_from_its_token_on(instruction_set, dty
         (2, 2, 64, 257),
     ],
 )
-def test_attention(instruction_set, dtype, coarse, heads, kv_heads, size, window):
-    tokens, cache = 530, CacheLayer(0, kv_heads, size, dtype, window, coarse)
+def test_attention(instruction_set, dtype, allows_bf16, heads, kv_heads, size, window):
+    tokens, cache = 530, CacheLayer(0, kv_heads, size, dtype, window, allows_bf16)
     q = 4 * normal(tokens, heads * size)
     k, v = (normal(tokens, kv_heads * size, seed=seed).astype(np.float16) for seed in (1, 2))
     result = compute(lambda g, batch, *qkv: g.attention(*qkv, cache, batch), q, k, v, cache=cache)
 
     q, tolerance = q * np.float32(size**-0.5), 3e-5
-    if coarse and current_target().multiplies_bf16:
+    if allows_bf16 and current_target().multiplies_bf16:
         q, k, v = (in_bf16(x) for x in (q, k, v))
         tolerance = 2**-8 * np.abs(v).max()  # the softmax's weights are rounded too
     q, k, v = (x.astype(float).reshape(tokens, -1, size).swapaxes(0, 1) for x in (q, k, v))
@@ -130,11 +130,11 @@ def test_attention(instruction_set, dtype, coarse, heads, kv_heads, size, window
 @pytest.mark.parametrize("size", [2, 12, 64])
 def test_cached_numbers_leave_and_enter_the_pages_unchanged(instruction_set, size):
     """As sessions move them: in f16, whatever the pages hold."""
-    layer, tokens = CacheLayer(0, 2, size, "f16", coarse=True), 45
+    layer, tokens = CacheLayer(0, 2, size, "f16", allows_bf16=True), 45
     k, v = (normal(tokens, 2 * size, seed=i) * np.logspace(-9, 4, tokens, dtype="f")[:, None] for i in (1, 2))
     backend = build(lambda g, batch, k, v: g.attention(k, k, v, layer, batch), k, v, cache=layer)
     backend.run()
-    memory = Pages(backend.pages._cache, [backend.pages])
+    memory = SplitKVMemory(backend.pages._cache, [backend.pages])
     slots = memory.read([0, 1], 0, tokens)
     given = np.stack([k, v], axis=1).reshape(slots.shape)
     np.testing.assert_allclose(slots, given, rtol=2**-8, atol=2**-17)

@@ -85,7 +85,7 @@ def test_by_default_idle_pages_are_bounded(tiny):
     model = llamapy.load(tiny)
     for seed in range(40):
         model.generate(random_tokens(640, seed=seed), 1)
-    assert len(model._engine.cache.holders) <= 8192 // 32 + 21
+    assert len(model._engine.cache.ref_counts) <= 8192 // 32 + 21
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -131,7 +131,7 @@ def test_cancelled_requests_leave_the_queue_in_one_step(tiny):
     for stream in streams[100:199]:
         stream.close()
     model.engine.step()
-    assert len(model.engine.batcher.requests) == 101
+    assert len(model.engine.scheduler.requests) == 101
     assert streams[199].result() == model.generate([199], **SEEDED)
 
 
@@ -193,7 +193,9 @@ def test_options_from_an_iterator_apply_to_every_prompt(tiny_chat):
 
 
 def test_a_salt_shares_whole_pages_and_only_with_its_own(tiny, monkeypatch):
-    monkeypatch.setattr("llamapy.engine.speculation.Price._update", lambda price: setattr(price, "least_chance", 0))
+    monkeypatch.setattr(
+        "llamapy.engine.speculation.DraftCost._update", lambda price: setattr(price, "min_chance", 0)
+    )
     model, prompt = llamapy.load(tiny, draft=tiny), random_tokens(90)
     alone, draft_steps, forward = model.generate(prompt, **SEEDED), [], model._draft.backend.run
     model._draft.backend.run = lambda: draft_steps.append(model._draft._batch.chunks[0].start) or forward()

@@ -10,7 +10,7 @@ from support import build_hf_model, check_pages, llamapy_command, load_with_page
 
 import llamapy
 from llamapy.engine import speculation
-from llamapy.engine.drafters import Lookup
+from llamapy.engine.drafters import PromptLookup
 
 # The log-probabilities make equal results mean equal bits.
 EXACT = {"max_tokens": 60, "seed": 3, "ignore_eos": True, "logprobs": 0}
@@ -18,7 +18,7 @@ EXACT = {"max_tokens": 60, "seed": 3, "ignore_eos": True, "logprobs": 0}
 
 @pytest.fixture(autouse=True)
 def guess_whatever_the_clock_says(monkeypatch):
-    monkeypatch.setattr(speculation.Price, "add", lambda *_: None)
+    monkeypatch.setattr(speculation.DraftCost, "add", lambda *_: None)
     monkeypatch.setattr(speculation, "EXTRA_TOKEN", 0.03)
     monkeypatch.setattr("llamapy.api.SMALL_MODEL_BYTES", 0)
 
@@ -146,25 +146,25 @@ def test_ctrl_c_anywhere_leaves_nothing_wrong(tiny, draft):
 def test_lookup_copies_and_goes_on_after_an_edit():
     source = random_tokens(200, 50_000)
     source[20] = source[61] = source[150] = 7  # so the token after the edit is no guide on its own
-    lookup, tokens = Lookup(), [*source, 0x120000]
+    lookup, tokens = PromptLookup(), [*source, 0x120000]
     for token in [*source[:60], 1, 7]:
         lookup.guess(tokens, 8, 0.2)
         tokens.append(token)
         if len(tokens) == 201 + 40:
             assert lookup.guess(tokens, 8, 0.2) == source[40:48]
     assert lookup.guess(tokens, 2, 0.01) == source[62:64]
-    assert Lookup().guess([1, 2] * 20, 5, 0.2) == [1, 2, 1, 2, 1]
-    assert Lookup().guess([1], 5, 0.01) == []
+    assert PromptLookup().guess([1, 2] * 20, 5, 0.2) == [1, 2, 1, 2, 1]
+    assert PromptLookup().guess([1], 5, 0.01) == []
 
 
 def test_the_price_of_a_guess_is_measured(monkeypatch):
     monkeypatch.undo()
-    cheap, dear = speculation.Price(1), speculation.Price(1)
+    cheap, dear = speculation.DraftCost(1), speculation.DraftCost(1)
     for price, seconds in (cheap, 1.2), (dear, 4.0):
         for hiccup in [0, 0, 50, 0, 0] * 3:
             price.add(0, 1.0)
             price.add(4, seconds + hiccup)
-    assert cheap.least_chance < 0.15 < 0.8 < dear.least_chance
+    assert cheap.min_chance < 0.15 < 0.8 < dear.min_chance
 
 
 def test_a_real_model_copies_in_few_steps(smollm):

@@ -12,7 +12,7 @@ from llamapy import Error
 from llamapy.backends.cpu.backend import Cpu, CpuBackend
 from llamapy.backends.cpu.step import blank_batch
 from llamapy.backends.cpu.stepper import Stepper
-from llamapy.backends.executor import Scheduler
+from llamapy.backends.executor import Executor
 from llamapy.backends.splitting import Placement
 from llamapy.cli import main
 from llamapy.convert.dtypes import matrix_of
@@ -89,8 +89,8 @@ def test_pruning_and_fusing_change_no_bit_of_a_random_graph(seed):
         stepper.run(index)
     wanted = sorted(rng.sample(range(9), 3))
     batch.chunks = [batch.chunks[0]._replace(wanted=wanted)]
-    scheduler = Scheduler(g, result, batch, cache, Placement([Cpu(2)], {}))
-    np.testing.assert_array_equal(scheduler.run(), stepper.read(result)[wanted])
+    executor = Executor(g, result, batch, cache, Placement([Cpu(2)], {}))
+    np.testing.assert_array_equal(executor.run(), stepper.read(result)[wanted])
 
 
 def listing(capsys, *arguments):

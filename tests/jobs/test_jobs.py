@@ -59,7 +59,7 @@ def test_rows_get_what_the_python_api_gives(tmp_path, tiny_chat):
 
 
 def test_bad_lines_get_records_and_the_rest_go_on(tmp_path, tiny, capsys, monkeypatch):
-    monkeypatch.setattr(rows, "LONGEST_LINE", 9000)
+    monkeypatch.setattr(rows, "MAX_LINE_LENGTH", 9000)
     bad = {
         b'{"prompt": "a"': "not valid JSON",
         b'["a"]': "one JSON object",

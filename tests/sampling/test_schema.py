@@ -15,7 +15,7 @@ from support import llamapy_command
 
 import llamapy
 from llamapy.sampling.matcher import new_matcher
-from llamapy.sampling.schema import DEEPEST, json_rule
+from llamapy.sampling.schema import MAX_DEPTH, json_rule
 
 PERSON = {
     "type": "object",
@@ -80,7 +80,7 @@ def test_a_chain_of_references_never_fills_the_stack(tiny, link):
         return {"$ref": "#/$defs/d0", "$defs": links | {f"d{length}": {}}}
 
     model = llamapy.load(tiny)
-    longest = int((DEEPEST - 1) / (2 + link.replace("REF", "{}").count("{") + 0.1 * ("required" in link)))
+    longest = int((MAX_DEPTH - 1) / (2 + link.replace("REF", "{}").count("{") + 0.1 * ("required" in link)))
     assert model.generate("a", 1, seed=1, json_schema=chain(longest)).tokens
     for length in longest + 1, 30_000:
         with pytest.raises(llamapy.Error, match="too many references"):

@@ -18,7 +18,7 @@ from support import CITY, build_hf_model, check_pages, llamapy_command, prose, r
 
 import llamapy
 from llamapy.cli import main
-from llamapy.server.bodies import LARGEST_BODY
+from llamapy.server.bodies import MAX_BODY_BYTES
 from llamapy.server.guard import Access
 from llamapy.server.refusals import Refusal
 
@@ -116,18 +116,20 @@ def test_limits_are_answered_while_a_step_runs(model):
     with served(model, queue=4) as server:
         with Gate(model):
             running = server.begin(TEXT, LONG | {"n": 3})
-            until(lambda: len(model.engine.batcher.requests) == 3)
+            until(lambda: len(model.engine.scheduler.requests) == 3)
             refused = server.begin(TEXT, SHORT | {"n": 2}).getresponse()
             assert (refused.status, refused.getheader("retry-after")) == (429, "1")
             assert json.load(refused)["error"]["type"] == "rate_limit_error"
             assert server.ask(TEXT, SHORT | {"n": 5})[0] == server.ask(TEXT, {"prompt": "a " * 999})[0] == 400
 
-            announced = {"Content-Length": str(LARGEST_BODY + 1)}  # and none of it is sent
+            announced = {"Content-Length": str(MAX_BODY_BYTES + 1)}  # and none of it is sent
             assert (
-                server.ask(TEXT, b"", **announced)[0] == server.ask(TEXT, b" " * (LARGEST_BODY + 1))[0] == 413
+                server.ask(TEXT, b"", **announced)[0]
+                == server.ask(TEXT, b" " * (MAX_BODY_BYTES + 1))[0]
+                == 413
             )
             assert server.ask(TEXT, iter([b" " * 2**20] * 9))[0] == 413  # in chunks
-            assert server.ask("/tokenize", b'{"prompt": ""}'.ljust(LARGEST_BODY))[0] == 200
+            assert server.ask("/tokenize", b'{"prompt": ""}'.ljust(MAX_BODY_BYTES))[0] == 200
             assert server.ask("/health")[0] == 200
         assert running.getresponse().status == server.ask(TEXT, SHORT | {"n": 4})[0] == 200
 
@@ -140,14 +142,14 @@ def test_a_client_that_leaves_is_out_of_the_next_step(model, stream):
                 server.begin(TEXT, LONG),
                 server.begin(TEXT, LONG | {"n": 40, "stream": stream}),
             )
-            until(lambda: len(model.engine.batcher.requests) == 41 and gate.steps)
+            until(lambda: len(model.engine.scheduler.requests) == 41 and gate.steps)
             gate.allow(2)
             until(lambda: len(gate.steps) == 3)
             leaving.close()
-            until(lambda: sum(not request.finish_reason for request in model.engine.batcher.requests) == 1)
+            until(lambda: sum(not request.finish_reason for request in model.engine.scheduler.requests) == 1)
             gate.allow()
             until(lambda: len(gate.steps) == 4)
-            assert (gate.steps[2:], len(model.engine.batcher.requests)) == ([32, 1], 1)
+            assert (gate.steps[2:], len(model.engine.scheduler.requests)) == ([32, 1], 1)
             assert server.metrics()["kv_pages_used"] == 1
         assert json.load(staying.getresponse())["usage"]["completion_tokens"] == 600
         server.await_rest()

@@ -17,16 +17,16 @@ from ...sampling.logprobs import Logprob, log_softmax
 from ...tokenizer import Tokenizer
 from .nodes import described
 
-MOST_TOKENS = 1024  # the attention maps grow with the square of this
+MAX_TOKENS = 1024  # the attention maps grow with the square of this
 CANDIDATES = 10  # shown for each position
 
 type Choice = tuple[int, float]  # a token and its probability
 
 
 def trace_facts(model: Model, tokens: list[int], progress: Progress) -> dict[str, Any]:
-    if len(tokens) > MOST_TOKENS:
+    if len(tokens) > MAX_TOKENS:
         raise Error(
-            f"the prompt has {len(tokens):,} tokens, but a page shows at most {MOST_TOKENS:,}; shorten it"
+            f"the prompt has {len(tokens):,} tokens, but a page shows at most {MAX_TOKENS:,}; shorten it"
         )
     trace, nodes, known = model.trace(tokens), model.graph.nodes, model.tokenizer.vocab_size
     operations, attention, predictions = described(nodes), [], []

@@ -23,10 +23,10 @@ Ints = Annotated[Any, "int64"]
 ACTIVATION_SCALE, ACTIVATION_TERMS = 8, 9  # see `activation_words`
 SPAN = 16  # most tokens of one sequence that attend in one job
 SEGMENT = 256  # slots under one partial softmax
-MOST_QUERIES = 8  # in a register tile of attention, on any CPU
+MAX_QUERIES = 8  # in a register tile of attention, on any CPU
 FEEDBACK_TRIALS = 128  # scales that calibration tries on each block
-LARGEST_HALF = 65504.0
-LARGEST_CACHED = {"f32": 3.4e38, "f16": LARGEST_HALF, "bf16": 65280.0}  # a bf16 must fit a session's f16
+MAX_HALF = 65504.0
+MAX_CACHED = {"f32": 3.4e38, "f16": MAX_HALF, "bf16": 65280.0}  # a bf16 must fit a session's f16
 DIGITS = 256  # of the sampler's sort
 NO_TOKEN = -1  # what it gives where the largest logit is NaN or infinite
 COUNTER_STRIDE = 16  # words between counters, so that no two share a cache line
@@ -106,7 +106,7 @@ class Heads(NamedTuple):
 def attention_scratch(heads: Heads) -> int:
     """Floats that a thread needs in `attend`."""
     per_query = SEGMENT + 2 * heads.padded_size + BLOCK
-    return MOST_QUERIES * per_query + BLOCK + SPAN * heads.group * heads.padded_size
+    return MAX_QUERIES * per_query + BLOCK + SPAN * heads.group * heads.padded_size
 
 
 class Draw(NamedTuple):

@@ -57,7 +57,7 @@ class CpuBackend:
     def for_graph(
         cls, graph: Graph, result: Tensor, batch: Batch, kv_cache: KVCache, threads: int = 1
     ) -> CpuBackend:
-        """The whole graph as one split, to `run` without a scheduler."""
+        """The whole graph as one split, to `run` without a executor."""
         cpu = Cpu(threads)
         return cpu.load([cpu.optimized(graph.nodes, count_readers(graph.nodes))], batch, kv_cache, result)
 

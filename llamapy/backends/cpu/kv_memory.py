@@ -9,8 +9,8 @@ import numpy as np
 from ...graph.recording import Node
 from ...kv_cache.pages import NO_PAGE, CacheLayer, KVCache
 from ...quant.formats import padded
-from ..kv_memory import PageMemory, head_elements, page_bytes
-from .abi import LARGEST_CACHED, Heads
+from ..kv_memory import KVMemory, head_elements, page_bytes
+from .abi import MAX_CACHED, Heads
 from .target import current_target
 
 
@@ -36,10 +36,10 @@ def _table(precision: str) -> np.ndarray:
     source, target = (np.float16, bfloat16) if precision == "bf16" else (bfloat16, np.float16)
     with np.errstate(invalid="ignore"):
         numbers = np.arange(2**16, dtype=np.uint16).view(source).astype(np.float32)
-        return numbers.clip(-LARGEST_CACHED["bf16"], LARGEST_CACHED["bf16"]).astype(target).view(np.uint16)
+        return numbers.clip(-MAX_CACHED["bf16"], MAX_CACHED["bf16"]).astype(target).view(np.uint16)
 
 
-class HostPages(PageMemory):
+class CpuKVMemory(KVMemory):
     """Pages lie in groups: (layer, KV head, page, keys and values)."""
 
     def __init__(self, cache: KVCache, nodes: list[Node]) -> None:
@@ -47,7 +47,7 @@ class HostPages(PageMemory):
         self._together = _pages_per_group(cache.limit)
         self._pages: list[np.ndarray] = []  # each (layer, KV head, keys and values)
         self._addresses = {NO_PAGE: 0}
-        in_bf16 = self._layer.coarse and current_target().multiplies_bf16
+        in_bf16 = self._layer.allows_bf16 and current_target().multiplies_bf16
         self.precision, self._pair = ("bf16", 2) if in_bf16 else (self._layer.dtype, 1)
 
     def heads(self, layer: CacheLayer, query_width: int) -> Heads:
@@ -64,7 +64,7 @@ class HostPages(PageMemory):
 
     def grow(self) -> None:
         """Catch up with the bookkeeping. This may be repeated, should Ctrl-C come in the middle."""
-        while self.layers and len(self._pages) < len(self._cache.holders):
+        while self.layers and len(self._pages) < len(self._cache.ref_counts):
             # Not NumPy's zeros, which ask for huge pages. A virtual machine may be slow to provide those,
             # which took a sixth of the time to read a prompt, and attention gains only 1% from them.
             zeros = mmap.mmap(-1, self._together * page_bytes(self.layers), access=mmap.ACCESS_COPY)

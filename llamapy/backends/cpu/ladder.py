@@ -68,11 +68,11 @@ class Ladder:
         }
         self._out = program.array(result)
 
-    def run(self, rung: Rung, least_seconds: float = 0) -> tuple[np.ndarray, float]:
-        """The (tokens, rows) product, and its mean time over as many runs as fill `least_seconds`."""
+    def run(self, rung: Rung, min_seconds: float = 0) -> tuple[np.ndarray, float]:
+        """The (tokens, rows) product, and its mean time over as many runs as fill `min_seconds`."""
         self._out[...] = np.nan  # so that no rung can pass off the one before's result
         start, runs, seconds = time.perf_counter(), 0, 0.0
-        while not runs or seconds < least_seconds:
+        while not runs or seconds < min_seconds:
             self._teams[rung].run(0)
             runs, seconds = runs + 1, time.perf_counter() - start
         return self._out.copy(), seconds / runs

@@ -105,7 +105,7 @@ class Program:
                 library, heads = f"attention-{step.pages.precision}", step.pages.heads(cache, query.width)
                 self.scratch_floats = max(self.scratch_floats, attention_scratch(heads))
                 yield Call(
-                    library, "remember", (k, v, heads, batch), step.span_count, 1, constant(cache.kv_heads)
+                    library, "store_kv", (k, v, heads, batch), step.span_count, 1, constant(cache.kv_heads)
                 )
                 yield Call(
                     library, "attend", (out, q, heads, batch), step.span_count, 1, step.attention_parts

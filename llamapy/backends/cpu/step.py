@@ -7,7 +7,7 @@ import numpy as np
 from ...graph.recording import Node
 from ...kv_cache.pages import Batch, CacheLayer, KVCache, Sequence
 from .abi import SEGMENT, SPAN, Step
-from .kv_memory import HostPages
+from .kv_memory import CpuKVMemory
 
 
 def blank_batch(rows: int) -> tuple[Batch, KVCache]:
@@ -17,7 +17,7 @@ def blank_batch(rows: int) -> tuple[Batch, KVCache]:
 
 class StepMemory:
     def __init__(self, batch: Batch, kv_cache: KVCache, nodes: list[Node]) -> None:
-        self._batch, self.capacity, self.pages = batch, batch.capacity, HostPages(kv_cache, nodes)
+        self._batch, self.capacity, self.pages = batch, batch.capacity, CpuKVMemory(kv_cache, nodes)
         self._kv_heads = kv_cache.layers[0].kv_heads
         self._counts = np.zeros(5, np.int64)
         self.token_count, self.wanted_count, self.span_count, self.attention_parts, pieces = self._counts[

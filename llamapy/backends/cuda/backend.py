@@ -16,9 +16,9 @@ from ...quant.formats import Matrix, padded_floats
 from ..fusing import fuse_additions
 from . import primitives
 from .adapting import fuse_ropes, inputs_first
-from .kernels.attention import LARGEST_HEAD
+from .kernels.attention import MAX_HEAD_SIZE
 from .kernels.weights import FORMATS
-from .kv_memory import DevicePages
+from .kv_memory import CudaKVMemory
 from .lowering import COPIES, OPERATIONS, Lowering
 from .memory import UNPACKED_BYTES, Memory
 from .step import StepMemory, rounded_up
@@ -42,7 +42,7 @@ class Gpu:
 
     def supports(self, node: Node) -> bool:
         if node.operation == "attention":
-            return node.inputs[3].head_size <= LARGEST_HEAD
+            return node.inputs[3].head_size <= MAX_HEAD_SIZE
         return node.operation in OPERATIONS and all(
             x.format in FORMATS for x in node.inputs if isinstance(x, Matrix)
         )
@@ -67,7 +67,7 @@ class CudaBackend:
         self._cleanup = ExitStack()
         self._gemm = self._cleanup.enter_context(primitives.matrix_products(self._stream, self._workspace))
         self._step = StepMemory(batch, self._stream)
-        self.pages = DevicePages(kv_cache, nodes, self._stream)
+        self.pages = CudaKVMemory(kv_cache, nodes, self._stream)
         self._memory: Memory | None = Memory(nodes, self._step.capacity, self._stream)
         self._stream.synchronize()
         self._copies = [[x for x in split if x.operation in COPIES] for split in splits]

@@ -19,10 +19,10 @@ from ...errors import Error
 inline = cuda.jit(device=True, forceinline=True, lto=False)
 
 
-def kernel(most_threads: int) -> Callable[[Callable[..., None]], Any]:
+def kernel(max_threads: int) -> Callable[[Callable[..., None]], Any]:
     """For blocks of up to that many threads, with 64 registers each. Left to itself, the compiler makes do
     with 32, by waiting for each few loads before it starts the next."""
-    return cuda.jit(launch_bounds=(most_threads, 1024 // most_threads), lto=False)  # run the tested PTX
+    return cuda.jit(launch_bounds=(max_threads, 1024 // max_threads), lto=False)  # run the tested PTX
 
 
 @intrinsic

@@ -7,10 +7,10 @@ from numba import cuda
 
 from ...graph.recording import Node
 from ...kv_cache.pages import KVCache
-from ..kv_memory import PageMemory, head_elements
+from ..kv_memory import KVMemory, head_elements
 
 
-class DevicePages(PageMemory):
+class CudaKVMemory(KVMemory):
     def __init__(self, cache: KVCache, nodes: list[Node], stream: Any) -> None:
         super().__init__(cache, nodes)
         shape = cache.limit, len(self.layers), self._layer.kv_heads, head_elements(self._layer)

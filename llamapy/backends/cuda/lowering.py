@@ -10,9 +10,9 @@ from ...graph.recording import Node, Tensor
 from ...quant.formats import BLOCK, F32, padded
 from .adapting import in_launch_groups
 from .kernels import attention, matmul, operators, weights
-from .kernels.warps import MOST_THREADS, WARP, Rounded
-from .kv_memory import DevicePages
-from .memory import MOST_DECODED, Memory, shaped
+from .kernels.warps import MAX_THREADS, WARP, Rounded
+from .kv_memory import CudaKVMemory
+from .memory import MAX_DECODED, Memory, shaped
 from .step import StepMemory, rounded_up
 
 type Launch = Callable[[], None]
@@ -33,14 +33,14 @@ COPIES = {"input", "receive", "send"}  # which the back end makes, before the la
 
 TOKENS_PER_BLOCK = 8  # of a matmul: they share each load of weights
 WARPS_PER_MATMUL = 4096  # about what a large GPU runs at once. Its memory needs that many loads under way
-MOST_PIECES = 32  # of a token's attention: one token's heads alone would leave most of a GPU idle
+MAX_PIECES = 32  # of a token's attention: one token's heads alone would leave most of a GPU idle
 
 
 class Lowering:
     """For batches of about the size that `step` now has."""
 
     def __init__(
-        self, memory: Memory, pages: DevicePages, step: StepMemory, stream: Any, gemm: Callable[..., None]
+        self, memory: Memory, pages: CudaKVMemory, step: StepMemory, stream: Any, gemm: Callable[..., None]
     ) -> None:
         self._memory, self._pages, self._step, self._stream, self._gemm = memory, pages, step, stream, gemm
         self._rounded: Tensor | None = None  # whose int8 codes `memory.rounded` holds by now
@@ -49,7 +49,7 @@ class Lowering:
         groups = in_launch_groups([x for x in nodes if x.operation not in COPIES and self._rows(x.output)])
         for index, group in enumerate(groups):
             if group[0].operation == "matmul":
-                few = self._rows(group[0].output) <= MOST_DECODED
+                few = self._rows(group[0].output) <= MAX_DECODED
                 yield from self._decode(group) if few else self._prefill(group)
             else:
                 yield from self._lower(group[0], following=groups[min(index + 1, len(groups) - 1)][0])
@@ -94,9 +94,9 @@ class Lowering:
             bool(rotations),
             memory[rotations[0] if rotations else q],
         )
-        pieces = min(MOST_PIECES, self._step.capacity // tokens, len(pages.pool))
+        pieces = min(MAX_PIECES, self._step.capacity // tokens, len(pages.pool))
         partials = shaped(memory.partials, np.float32, tokens, pieces, q.width // size, padded(size) + 2)
-        yield self._for_each_number(k, attention.remember, memory[k], memory[v], heads, step)
+        yield self._for_each_number(k, attention.store_kv, memory[k], memory[v], heads, step)
         grid = q.width // size, tokens, pieces
         yield self._launch(attention.attend, grid, padded(size), partials, memory[q], heads, step)
         yield self._for_each_number(q, attention.combine, memory[node.output], rounded, partials, heads, step)
@@ -109,7 +109,7 @@ class Lowering:
         products, tokens = list(map(self._product, group)), min(self._rows(x), TOKENS_PER_BLOCK)
         tiles = sum(len(product.tiles.words) for product in products)
         warps = rounded_up(WARPS_PER_MATMUL // tiles // 2 + 1)  # a power of two, for blocks that fit together
-        warps = min(warps, matmul.most_warps(tokens), padded(x.width) // BLOCK)
+        warps = min(warps, matmul.max_warps(tokens), padded(x.width) // BLOCK)
         kernel, grid = matmul.matmul(weight.format, tokens), (tiles, self._rows(x) // tokens)
         yield self._launch(kernel, grid, (WARP, warps), memory[x], memory.rounded, *(products * 3)[:3])
 
@@ -138,7 +138,7 @@ class Lowering:
     def _rounding(self, node: Node, following: Node) -> Rounded:
         """Whether a node's kernel should also round its output, for a matmul that follows at once."""
         reads = following.operation == "matmul" and following.inputs[0] is node.output
-        if reads and following.inputs[1].format.quantized and self._rows(node.output) <= MOST_DECODED:
+        if reads and following.inputs[1].format.quantized and self._rows(node.output) <= MAX_DECODED:
             self._rounded = node.output
         return self._memory.rounded._replace(wanted=self._rounded is node.output)
 
@@ -146,7 +146,7 @@ class Lowering:
         return rounded_up(self._step.rows(x))
 
     def _for_each_token(self, x: Tensor, kernel: Any, *arguments: Any) -> Launch:
-        return self._launch(kernel, self._rows(x), min(padded(x.width), MOST_THREADS), *arguments)
+        return self._launch(kernel, self._rows(x), min(padded(x.width), MAX_THREADS), *arguments)
 
     def _for_each_number(self, x: Tensor, kernel: Any, *arguments: Any) -> Launch:
         return self._over(padded(x.width), self._rows(x), kernel, *arguments)

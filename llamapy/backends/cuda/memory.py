@@ -12,7 +12,7 @@ from ...quant.formats import BLOCK, Matrix, padded, padded_floats
 from .kernels.warps import Array, Rounded
 from .kernels.weights import Tiles
 
-MOST_DECODED = 32  # tokens. For more, it pays to unpack the weights for the tensor cores
+MAX_DECODED = 32  # tokens. For more, it pays to unpack the weights for the tensor cores
 UNPACKED_BYTES = 128 << 20  # a larger matrix is unpacked a part at a time
 
 
@@ -38,12 +38,12 @@ class Memory:
         shapes = [node.inputs[1].shape for node in nodes if node.operation == "matmul"] or [(1, 1)]
         outputs, inputs = (padded(max(sizes)) for sizes in zip(*shapes, strict=True))
         self.no_bias = self._zeros(outputs).reshape(1, outputs)
-        codes, scales = self._zeros(MOST_DECODED * inputs // 4), self._zeros(MOST_DECODED * inputs // BLOCK)
+        codes, scales = self._zeros(MAX_DECODED * inputs // 4), self._zeros(MAX_DECODED * inputs // BLOCK)
         self.rounded = Rounded(
             True,
-            codes.view(np.uint8).reshape(MOST_DECODED, inputs),
-            codes.view(np.uint32).reshape(MOST_DECODED, inputs // 4),
-            scales.reshape(MOST_DECODED, inputs // BLOCK),
+            codes.view(np.uint8).reshape(MAX_DECODED, inputs),
+            codes.view(np.uint32).reshape(MAX_DECODED, inputs // 4),
+            scales.reshape(MAX_DECODED, inputs // BLOCK),
         )
         self.token_scales, self.narrowed = self._zeros(capacity), self._zeros(capacity * inputs)
         self.unpacked = self._zeros(min(outputs * inputs, max(UNPACKED_BYTES // 4, BLOCK * inputs)))

@@ -37,7 +37,7 @@ def inline(function: Callable[..., Any]) -> Any:
     return cuda.jit(function, device=True) if "cuda" in function.__code__.co_names else function  # quicker
 
 
-def kernel(most_threads: int) -> Callable[[Callable[..., None]], Any]:
+def kernel(max_threads: int) -> Callable[[Callable[..., None]], Any]:
     return cuda.jit
 
 

@@ -13,7 +13,7 @@ from ...quant.formats import padded
 
 MAGIC = b"GGUF"
 # Real headers reach about 15 MB, half a million items in an array, and a thousand keys or tensors.
-LONGEST_HEADER, MOST_ITEMS, MOST_ENTRIES = 256 << 20, 4 << 20, 1 << 16
+MAX_HEADER_BYTES, MAX_ITEMS, MAX_ENTRIES = 256 << 20, 4 << 20, 1 << 16
 
 _NUMBERS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}  # by their type ids
 _STRING, _ARRAY = 8, 9
@@ -43,7 +43,7 @@ class _Parser:
     """Whatever reaches past the end raises `struct.error`."""
 
     def __init__(self, content: mmap.mmap) -> None:
-        self._content, self._offset, self._end = content, 0, min(len(content), LONGEST_HEADER)
+        self._content, self._offset, self._end = content, 0, min(len(content), MAX_HEADER_BYTES)
 
     def header(self) -> Header:
         magic, version, tensor_count, key_count = self._numbers("4sIQQ")
@@ -55,11 +55,11 @@ class _Parser:
             )
             raise Error(f"this is {found}; only the little-endian versions 2 and 3 are supported")
         keys = {}
-        for _ in range(_at_most(key_count, MOST_ENTRIES)):
+        for _ in range(_at_most(key_count, MAX_ENTRIES)):
             (name,) = self._strings(1)
             keys[name] = self._value(*self._numbers("I"))
         entries = []
-        for _ in range(_at_most(tensor_count, MOST_ENTRIES)):
+        for _ in range(_at_most(tensor_count, MAX_ENTRIES)):
             (name,), (rank,) = self._strings(1), self._numbers("I")
             shape = self._numbers(f"{_at_most(rank, 4)}Q")[::-1]
             entries.append(TensorEntry(name, shape, *self._numbers("IQ")))
@@ -74,7 +74,7 @@ class _Parser:
         if kind != _ARRAY:
             return self._items(kind, 1)[0]
         kind, count = self._numbers("IQ")
-        return self._items(kind, _at_most(count, MOST_ITEMS))
+        return self._items(kind, _at_most(count, MAX_ITEMS))
 
     def _items(self, kind: int, count: int) -> list[Any]:
         if kind == _STRING:

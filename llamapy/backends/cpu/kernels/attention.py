@@ -1,4 +1,4 @@
-"""Attention over the paged KV cache, in three instructions: `remember`, `attend` and `combine`.
+"""Attention over the paged KV cache, in three instructions: `store_kv`, `attend` and `combine`.
 
 A page holds, for each KV head, keys as (head_size, PAGE) and values as (PAGE, head_size). Both products
 then have the matmul's form: a few queries, as a column, times a row from the page. In bf16, each two
@@ -17,7 +17,7 @@ from numba import float32
 
 from ....kv_cache.pages import PAGE
 from ....quant.formats import BLOCK
-from ..abi import LARGEST_CACHED, MOST_QUERIES, SEGMENT, Floats, Heads, Ints, Job, Rows, Span, Step, Words
+from ..abi import MAX_CACHED, MAX_QUERIES, SEGMENT, Floats, Heads, Ints, Job, Rows, Span, Step, Words
 from .language import as_floats, as_halves, as_words, inline, prefetch, prefetch_to_l2, read, round_up, row
 from .operators import clear_padding
 from .simd import (
@@ -45,11 +45,11 @@ NO_SCORE = -3e38  # finite, so that the difference of two is not NaN
 class Scratch(NamedTuple):
     """A thread's working memory. A partial result is weighted values, their top score and total weight."""
 
-    scores: Floats  # (MOST_QUERIES, SEGMENT)
-    results: Floats  # (MOST_QUERIES, padded_size + BLOCK)
-    oldest: Words  # (MOST_QUERIES,): the first of the segment's slots that each query may see
-    visible: Words  # (MOST_QUERIES,): where those end, or 0 if there are none
-    queries: Floats  # (the job's queries + MOST_QUERIES, padded_size)
+    scores: Floats  # (MAX_QUERIES, SEGMENT)
+    results: Floats  # (MAX_QUERIES, padded_size + BLOCK)
+    oldest: Words  # (MAX_QUERIES,): the first of the segment's slots that each query may see
+    visible: Words  # (MAX_QUERIES,): where those end, or 0 if there are none
+    queries: Floats  # (the job's queries + MAX_QUERIES, padded_size)
 
 
 class Segment(NamedTuple):
@@ -64,14 +64,14 @@ def attention_kernels(precision: str) -> list[Callable[..., Any]]:
     as_cached, per_line = (as_halves, 32) if precision == "f16" else (as_floats, 16)
     paired = precision == "bf16"  # then an element is two numbers, and a product takes half as many steps
     multiply_add, weight_of = (dot_bf16, rough_exp) if paired else (fma, exp)
-    limit = float32(LARGEST_CACHED[precision])
+    limit = float32(MAX_CACHED[precision])
 
     @inline
     def keys_of(segment: Segment, slot: int) -> Any:
         """The keys of the page that holds a slot, or else of the last page. Its values follow them."""
         return as_cached(segment.pages[min(slot, segment.length - 1) // PAGE]) + segment.offset
 
-    def remember(job: Job, k: Rows, v: Rows, heads: Heads, step: Step) -> None:
+    def store_kv(job: Job, k: Rows, v: Rows, heads: Heads, step: Step) -> None:
         """Write one span's keys and values, for the KV head `job.part`, into their pages.
 
         A token with a number that the page cannot hold gets a key of NaN, which reaches the logits of
@@ -223,7 +223,7 @@ def attention_kernels(precision: str) -> list[Callable[..., Any]]:
         store(summary, top)
         store(summary + 1, sum_lanes(total))
 
-    return [remember, attend, combine]
+    return [store_kv, attend, combine]
 
 
 def combine(job: Job, out: Rows, partials: Rows, heads: Heads, step: Step) -> None:
@@ -288,6 +288,6 @@ def token_and_head(span: Span, heads: Heads, kv_head: int, query: int) -> tuple[
 
 @inline
 def carve(memory: Floats, size: int) -> Scratch:
-    results = memory + MOST_QUERIES * SEGMENT
-    ranges = results + MOST_QUERIES * (size + BLOCK)
-    return Scratch(memory, results, as_words(ranges), as_words(ranges) + MOST_QUERIES, ranges + BLOCK)
+    results = memory + MAX_QUERIES * SEGMENT
+    ranges = results + MAX_QUERIES * (size + BLOCK)
+    return Scratch(memory, results, as_words(ranges), as_words(ranges) + MAX_QUERIES, ranges + BLOCK)

@@ -10,7 +10,7 @@ from ..abi import DIGITS, NO_TOKEN, Draw, Floats, Ints, Job, Rows, Words
 from .language import as_floats, as_words, inline, read, round_up, row
 from .simd import exp, float_bits, load, max_lanes, maximum, scalar, store, sum_lanes, zeros
 
-LEAST = 1e-37  # a token less likely than this is ruled out
+MIN_PROBABILITY = 1e-37  # a token less likely than this is ruled out
 ALL = float32(2)  # a probability that no sum passes, however it rounds
 GROUP_SHIFT = 20  # leaves a float's exponent and three bits more
 INFINITY_BITS = 0x7F800000  # those of a NaN, without its sign, are more
@@ -50,7 +50,7 @@ def draw_from_likeliest(scratch: Scratch, count: int, best: float, draw: Draw) -
 
     # Only the likeliest tokens matter: lower a cutoff until it lets enough through. All the tokens below
     # `floor` together cannot matter.
-    floor = LEAST if draw.top_k else min(max(LEAST, least, (1 - top_p) / count), best)
+    floor = MIN_PROBABILITY if draw.top_k else min(max(MIN_PROBABILITY, least, (1 - top_p) / count), best)
     kept, mass, enough, cutoff = 0, float32(0), False, 1.0 * best
     while not enough:
         cutoff = max(cutoff / 128, floor)

@@ -16,7 +16,7 @@ PATIENCE = 60  # a microsecond or two: taking over a run's last job costs more t
 SPINS = 2000  # after this many, the wait is for a thread that needs this core
 IDLE_TURNS = SPINS + 2000  # about a millisecond; after that, no next step is coming soon
 
-MOST_AHEAD = 256 << 10  # bytes: what any L2 cache holds
+MAX_PREFETCH = 256 << 10  # bytes: what any L2 cache holds
 
 
 class Place(NamedTuple):
@@ -80,7 +80,7 @@ def walk(team: Team, me: int) -> None:
                 unreported = report(team, unreported)
             if instruction.next_tile_count:
                 ahead = fetch(next_run(team, me, instruction), FETCH_DISTANCE)  # which the matmul leaves out
-                end = min(next_run(team, me + 1, instruction), ahead + MOST_AHEAD)
+                end = min(next_run(team, me + 1, instruction), ahead + MAX_PREFETCH)
         elif jobs == 1 and me == 0:
             # Handing a job to another core costs more than one token's norm, so the leader keeps these.
             settle(team, me, settled, index, barrier.job - unreported)

@@ -6,7 +6,7 @@ With four bits, the choice of a block's scale matters. So several are tried at o
 from numba import float32
 
 from ....quant.formats import BLOCK
-from ..abi import FEEDBACK_TRIALS, LARGEST_HALF, Bytes, Floats, Ints
+from ..abi import FEEDBACK_TRIALS, MAX_HALF, Bytes, Floats, Ints
 from .language import as_halves, inline
 from .quantize import largest_magnitude
 from .simd import (
@@ -26,7 +26,7 @@ from .simd import (
 )
 
 Q4_BYTES = 2 + BLOCK // 2
-LARGEST_Q4 = 6 * LARGEST_HALF  # for any scale that a search may find to fit a half
+LARGEST_Q4 = 6 * MAX_HALF  # for any scale that a search may find to fit a half
 
 
 def quantize_q8_0(out: Bytes, weights: Floats, count: int) -> bool:
@@ -34,7 +34,7 @@ def quantize_q8_0(out: Bytes, weights: Floats, count: int) -> bool:
     for start in range(0, count, BLOCK):
         values = load(weights + start, BLOCK)
         scale = largest_magnitude(values) / 127.0
-        if not scalar(scale) <= LARGEST_HALF:
+        if not scalar(scale) <= MAX_HALF:
             return False
         steps = values * _inverse(scalar(scale))
         store(as_halves(out), scale)

@@ -1,4 +1,4 @@
-"""Attention over the paged cache: `remember`, then `attend` in pieces, then `combine` those.
+"""Attention over the paged cache: `store_kv`, then `attend` in pieces, then `combine` those.
 
 A page has as many slots as a warp has lanes. Its keys are (size, PAGE), so the lanes read them side by side,
 a slot each. Its values are (PAGE, padded size), so there each lane takes a column.
@@ -15,8 +15,8 @@ from ..primitives import inline, kernel
 from .operators import COLUMNS, Step, turned
 from .warps import WARP, ZERO, Array, Rounded, column_and_row, natural, put, warp_max
 
-LARGEST_HEAD = 256
-_PARTS = LARGEST_HEAD // WARP, PAGE
+MAX_HEAD_SIZE = 256
+_PARTS = MAX_HEAD_SIZE // WARP, PAGE
 _NOTHING, _NAN = float32(-math.inf), float32(math.nan)
 
 
@@ -34,7 +34,7 @@ class Heads(NamedTuple):
 
 
 @kernel(COLUMNS)
-def remember(k: Array, v: Array, heads: Heads, step: Step) -> None:
+def store_kv(k: Array, v: Array, heads: Heads, step: Step) -> None:
     column, token = column_and_row()
     head, place, slot = column // heads.size, column % heads.size, step.slots[token]
     if head < heads.pool.shape[2] and slot >= 0:
@@ -46,7 +46,7 @@ def remember(k: Array, v: Array, heads: Heads, step: Step) -> None:
         page[heads.size * PAGE + slot % PAGE * row_length + place] = value if fits else ZERO
 
 
-@kernel(LARGEST_HEAD)
+@kernel(MAX_HEAD_SIZE)
 def attend(partials: Array, q: Array, heads: Heads, step: Step) -> None:
     """A block of threads has a query head of a token, and a piece: every so many of its pages.
 
@@ -59,7 +59,7 @@ def attend(partials: Array, q: Array, heads: Heads, step: Step) -> None:
     first, last = _visible(heads, step, token)
     if first // PAGE + piece > last // PAGE:
         return
-    query = cuda.shared.array(LARGEST_HEAD, float32)
+    query = cuda.shared.array(MAX_HEAD_SIZE, float32)
     parts = cuda.shared.array(_PARTS, float32)
     weights = cuda.shared.array(_PARTS, float32)
     query[place] = _in_head(q, heads, token, head, place) / math.sqrt(float32(size)) if place < size else ZERO

@@ -10,7 +10,7 @@ from numpy import float32, int32
 from ....quant.formats import BLOCK, Format
 from ..primitives import dp4a, inline, kernel
 from .operators import COLUMNS
-from .warps import MOST_THREADS, MOST_WARPS, WARP, ZERO, Array, Rounded, block_max, column_and_row, natural
+from .warps import MAX_THREADS, MAX_WARPS, WARP, ZERO, Array, Rounded, block_max, column_and_row, natural
 from .weights import CODES, Tiles, scale_reader, weight_reader
 
 
@@ -20,9 +20,9 @@ class Product(NamedTuple):
     addend: Array  # a tensor, or one row for all tokens
 
 
-def most_warps(tokens: int) -> int:
+def max_warps(tokens: int) -> int:
     """In a block of `matmul`. More tokens take more registers."""
-    return MOST_WARPS // (1 if tokens == 1 else 2)
+    return MAX_WARPS // (1 if tokens == 1 else 2)
 
 
 @cache
@@ -32,9 +32,9 @@ def matmul(format: Format, tokens: int) -> Any:
     One warp a tile would keep too few loads under way, so several take turns along the tile.
     """
     add_block = (_add_quantized if format.quantized else _add_floats)(format, tokens)
-    shape = most_warps(tokens), tokens, WARP
+    shape = max_warps(tokens), tokens, WARP
 
-    @kernel(most_warps(tokens) * WARP)
+    @kernel(max_warps(tokens) * WARP)
     def matmul(x: Array, rounded: Rounded, product: Product, second: Product, third: Product) -> None:
         """One launch serves up to three matrices that read the same input."""
         tile, first_token = natural(cuda.blockIdx.x), natural(cuda.blockIdx.y) * tokens
@@ -105,7 +105,7 @@ def _addend(addend: Array, token: int, column: int) -> float32:
     return addend[min(token, len(addend) - 1), column]
 
 
-@kernel(MOST_THREADS)
+@kernel(MAX_THREADS)
 def narrow(out: Array, scales: Array, x: Array) -> None:
     """A block scales a token to fit float16, which some models' activations would overflow."""
     token, largest = natural(cuda.blockIdx.x), float32(1e-30)

@@ -10,7 +10,7 @@ from numba import cuda
 from numpy import float32
 
 from ..primitives import inline, kernel
-from .warps import MOST_THREADS, ZERO, Array, Rounded, block_sum, column_and_row, natural, put, round_to_int8
+from .warps import MAX_THREADS, ZERO, Array, Rounded, block_sum, column_and_row, natural, put, round_to_int8
 
 COLUMNS = 256  # threads in such a block
 
@@ -26,7 +26,7 @@ class Step(NamedTuple):
     pages: Array
 
 
-@kernel(MOST_THREADS)
+@kernel(MAX_THREADS)
 def rmsnorm(out: Array, rounded: Rounded, x: Array, weight: Array, width: int, epsilon: float32) -> None:
     """A block for each token."""
     token, squares = natural(cuda.blockIdx.x), ZERO

@@ -11,8 +11,8 @@ from ..primitives import exchange, inline
 
 Array = Any  # in the GPU's memory. A tensor is (capacity, padded width) float32, with zeros for padding
 WARP = 32
-MOST_WARPS = 32  # in a block
-MOST_THREADS = MOST_WARPS * WARP
+MAX_WARPS = 32  # in a block
+MAX_THREADS = MAX_WARPS * WARP
 ZERO = float32(0)  # numba would take a plain 0.0 for a float64, which most GPUs are slow at
 ROUNDER = float32(1.5 * 2**23)  # adding it leaves the nearest whole number in a float's low bits
 
@@ -52,7 +52,7 @@ def _across(combine: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
     @inline
     def block(value: float32) -> float32:
         """Once in a kernel."""
-        warps = cuda.shared.array(MOST_WARPS, float32)
+        warps = cuda.shared.array(MAX_WARPS, float32)
         warps[cuda.threadIdx.x // WARP] = warp(value)
         cuda.syncthreads()
         lane = cuda.threadIdx.x % WARP
