@@ -13,10 +13,11 @@ import numpy as np
 from llamapy import Error
 from llamapy.api import Model
 from llamapy.cli.bench import gpu_meter
-from llamapy.formats.checkpoint import Checkpoint, StoredTensor, tensor_shapes
-from llamapy.loading.devices import open_gpu
+from llamapy.families.assembly import tensor_shapes
+from llamapy.formats.checkpoint import Checkpoint, StoredTensor
+from llamapy.loading.devices import open_device
+from llamapy.loading.plan import LoadPlan
 from llamapy.model import Config
-from llamapy.progress import no_progress
 from llamapy.quant.formats import F32, Q8_0
 from llamapy.tokenizer import TokenizerBin
 
@@ -53,7 +54,7 @@ def our_model(layers: int) -> Model:
     config = shape(layers)
     tensors = {name: random_tensor(seed, size) for seed, (name, size) in enumerate(tensor_shapes(config))}
     source = Checkpoint("random", [Path("random")], config, tensors, TokenizerBin(numbered_tokens()), [])
-    return Model([source], None, None, None, False, PAGES_MEMORY, no_progress, open_gpu("cuda", layers))
+    return Model(LoadPlan([source], open_device("cuda", layers), cache_memory=PAGES_MEMORY))
 
 
 class Ours(engines.Llamapy):
@@ -130,7 +131,7 @@ def main() -> None:
     )
     layers = parser.parse_args().layers
     with closing(Arena()) as arena:
-        open_gpu("cuda", None)
+        open_device("cuda", None)
         results = [Result(row.table, row.work, row.model, arena.measure(row, ROUNDS)) for row in rows(layers)]
     print(table(results, {"To transformers": ("transformers",), "Of bandwidth": (LIMIT,)}), end="")
 

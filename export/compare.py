@@ -48,13 +48,13 @@ def pytorch_model(source: Checkpoint) -> tuple[Any, list[torch.nn.Module]]:
         state = {
             META.key(n): torch.tensor(t.values(0, t.shape[0]).reshape(t.shape)) for n, t in tensors.items()
         }
-    extras = config.sliding_window, config.qkv_bias, config.qk_norm, config.rope_magnitude() != 1
+    extras = config.family != "llama", config.rope.magnitude() != 1
     if any(extras) or config.head_size * config.n_heads != config.dim:
         raise llamapy.Error("model.py is the plain LLaMA; give this model's Hugging Face folder")
     with torch.device("meta"):  # no memory for weights that are about to be replaced
         model = Transformer(ModelArgs(**args))
     model.load_state_dict({key: state[key] for key in model.state_dict()}, assign=True)
-    model.frequencies = torch.tensor(config.rope_frequencies())
+    model.frequencies = torch.tensor(config.rope.frequencies())
     return model, [model.tok_embeddings, *model.layers, model.output]
 
 

@@ -9,28 +9,28 @@ from typing import Any, NamedTuple, Self, overload
 
 import numpy as np
 
-from .analysis.labels import labelled
 from .analysis.perplexity import Perplexity, cut_into_windows, measure
 from .analysis.scoring import logit_rows, score
 from .analysis.tracing import Trace
 from .chat.conversation import Conversation, Message, chat_defaults, checked_messages
 from .chat.special_tokens import SpecialTokens
 from .chat.template import LLAMA_2, ChatTemplate
-from .convert.dtypes import choose_formats, converted, load_weights
-from .engine.drafters import DraftModel, ModelDrafter, NewDrafter, PromptLookup
+from .convert.dtypes import converted
+from .convert.memory import load_tensors
+from .engine.drafters import ModelDrafter, NewDrafter, PromptLookup
 from .engine.editing import SequenceEditor
-from .engine.loop import BATCH_CAPACITY, Engine
+from .engine.loop import Engine
 from .engine.request import Generation, ScoredGeneration
+from .engine.runner import ModelRunner
 from .engine.stream import Completion, Stream
-from .errors import Error, PromptTooLong
+from .errors import Error, PromptTooLong, whole_number
 from .formats import llama2c
-from .formats.checkpoint import Checkpoint
-from .formats.locate import PathLike, open_checkpoint, open_draft
-from .graph.recording import Graph
-from .loading.devices import GpuRequest, divide_memory, open_gpu
-from .loading.resources import SMALL_MODEL_BYTES, Footprint, choose_context, choose_threads
+from .formats.locate import PathLike
+from .graph import Graph
+from .loading.plan import LoadPlan, plan_load
+from .loading.resources import SMALL_MODEL_BYTES
 from .progress import Progress, no_progress
-from .sampling.options import OPTION_NAMES, Options, whole_number
+from .sampling.options import OPTION_NAMES, Options
 from .sampling.sampler import Sampler
 from .sampling.schema import Schemas, json_rule
 from .system.inputs import Inputs
@@ -60,18 +60,10 @@ def load(
     progress: Progress = no_progress,
 ) -> Model:
     """Open a `.bin`, GGUF or PyTorch file, a Hugging Face or Meta folder, or a hub id."""
-    if quantize not in (None, "q8_0", "q4_0"):
-        raise Error(f"quantize is {quantize!r}, but must be 'q8_0' or 'q4_0'")
-    gpu = open_gpu(device, gpu_layers)
-    if speculate is None:  # a GPU's logits depend on the batch, so there guessing could change the text
-        speculate = draft is not None or not gpu
-    if draft is not None and not speculate:
-        raise Error("a draft model is only used to speculate, which is turned off")
+    sizes = {"threads": threads, "context": context, "quantize": quantize, "cache_memory": cache_memory}
     with Inputs() as inputs:
-        sources = [open_checkpoint(source, tokenizer, progress)]
-        if draft is not None:
-            sources.append(open_draft(draft, tokenizer, sources[0], progress))
-    model = Model(sources, threads, context, quantize, speculate, cache_memory, progress, gpu)
+        plan = plan_load(source, tokenizer, draft, device, gpu_layers, progress, speculate=speculate, **sizes)
+    model = Model(plan, progress)
     inputs.check_unchanged()
     return model
 
@@ -79,48 +71,27 @@ def load(
 class Model:
     """A loaded model. Threads may share it, and their requests then run in one batch."""
 
-    def __init__(
-        self,
-        sources: list[Checkpoint],  # the model's, then its draft model's if it has one
-        threads: int | None,
-        context: int | None,
-        quantize: str | None,
-        speculate: bool,
-        cache_memory: int | str | None,
-        progress: Progress,
-        gpu: GpuRequest | None = None,
-    ) -> None:
-        # Settle the formats and the memory first, so that a mistake shows before any weight is read.
-        formats = [choose_formats(source, quantize) for source in sources]
-        footprints = list(map(Footprint.of, sources, formats, strict=True))
-        source, *drafts = map(converted, sources, formats, strict=True)
-        caches, offloads = divide_memory(footprints, context, cache_memory, gpu, BATCH_CAPACITY)
-        self.gpu_layers = offloads[0].layers if offloads[0] else 0
+    def __init__(self, plan: LoadPlan, progress: Progress = no_progress) -> None:
+        # Converting checks the files, so a damaged one shows before any weight is read.
+        source, *drafts = sources = [converted(model.source, model.formats) for model in plan.models]
         self.config, self.tokenizer, self.metadata = source.config, source.tokenizer, source.metadata
-        self.context = choose_context(context, self.config.seq_len, caches[0])
-        self.threads = choose_threads(threads, footprints[0].weight_bytes)
-        self.speculate = speculate  # for the requests that start from now on
+        self.context, self.threads, self.gpu_layers = plan.context, plan.threads, plan.gpu_layers
+        self.speculate = plan.speculate  # for the requests that start from now on
         self._stop_ids = frozenset(source.ending_ids())
         self._special = SpecialTokens(self.tokenizer, self.metadata.get("chat_template"), self._stop_ids)
-        self.weights = load_weights(source, progress)
-
-        # Speculation's guesses come from a draft model, or else from the text so far.
-        new_drafter: NewDrafter | None = None
-        self._draft: Engine | None = None
-        if drafts:
-            config, shared_ids = drafts[0].config, min(one.tokenizer.vocab_size for one in sources)
-            weights = load_weights(drafts[0], progress)
-            self._draft = Engine(config, weights, caches[1], self.threads, None, offloads[1])
-            draft = DraftModel(
-                self._draft.forward, self._draft.cache, BATCH_CAPACITY, config.seq_len, shared_ids
-            )
-            new_drafter = partial(ModelDrafter, draft)
-        elif footprints[0].weight_bytes >= SMALL_MODEL_BYTES:
-            new_drafter = lambda _: PromptLookup()  # noqa: E731
-
-        self._engine: Engine | None = Engine(
-            self.config, self.weights, caches[0], self.threads, new_drafter, offloads[0], source.mapped
+        runner, *self._drafts = (
+            ModelRunner(one, load_tensors(one.tensors, progress), cache, placement)
+            for one, cache, placement in zip(sources, plan.caches, plan.placements, strict=True)
         )
+        self.weights = runner.weights
+
+        new_drafter: NewDrafter | None = None
+        if drafts:
+            shared_ids = min(one.tokenizer.vocab_size for one in sources)
+            new_drafter = partial(ModelDrafter, self._drafts[0], shared_ids)
+        elif plan.models[0].weight_bytes >= SMALL_MODEL_BYTES:
+            new_drafter = lambda _: PromptLookup()  # noqa: E731
+        self._engine: Engine | None = Engine(runner, new_drafter)
         self._cache = SequenceEditor(self._engine, self.context)
         self._schemas: dict[frozenset[int], Schemas] = {}  # by the tokens that end a reply
 
@@ -132,9 +103,8 @@ class Model:
         """Continue a prompt, or a list of prompts as one batch. The options are the fields of `Options`."""
         many = isinstance(prompt, list | tuple) and not (prompt and isinstance(prompt[0], Number))
         checked = Options(*arguments, **options)  # once, since an iterator can be read only once
-        done = _complete(
-            lambda one: self._start(self.prompt_tokens(one), checked), prompt if many else [prompt]
-        )
+        prompts = prompt if many else [prompt]
+        done = _complete(lambda one: self._start(self.prompt_tokens(one), checked), prompts)
         return done if many else done[0]
 
     def stream(self, prompt: Prompt, *arguments: Any, **options: Any) -> Stream:
@@ -215,9 +185,8 @@ class Model:
 
     def stream_reply(self, prompt: Sequence[int], grammar: str | None = None, **options: Any) -> Stream:
         """`stream_chat` for the ids of `chat_tokens`, so it drops no turns. The grammar is in Lark."""
-        return self._start(
-            self._startable(prompt), self._chat_options(**options), reply=True, grammar=grammar
-        )
+        tokens = self._startable(prompt)
+        return self._start(tokens, self._chat_options(**options), reply=True, grammar=grammar)
 
     def text_stream(
         self, prompt: Sequence[int], stop: Sequence[str], skip_special_tokens: bool
@@ -252,7 +221,7 @@ class Model:
     @property
     def fingerprint(self) -> str:
         """A hash of the weights, and of the settings that they are computed with."""
-        return self.engine.fingerprint
+        return self.engine.runner.fingerprint
 
     def save_session(self, path: PathLike, prompt: Prompt, messages: Sequence[Message] | None = None) -> None:
         """Save a text's keys and values, computing those that are not in the cache."""
@@ -277,12 +246,11 @@ class Model:
     @property
     def graph(self) -> Graph:
         """What `forward` recorded, with a name for each node."""
-        return labelled(self.engine.graph, self.weights)
+        return self.engine.runner.graph
 
     def trace(self, prompt: Prompt) -> Trace:
         """Run the graph on a prompt one node at a time. Yields each node with its output."""
-        tokens, engine = self.prompt_tokens(prompt), self.engine
-        return Trace(self.graph, tokens, engine.cache.layers, self.threads, engine.check_weights)
+        return Trace(self.engine.runner, self.prompt_tokens(prompt))
 
     def perplexity(
         self,
@@ -318,9 +286,9 @@ class Model:
     def close(self) -> None:
         if self._engine:
             self._engine.close()
-            if self._draft:
-                self._draft.close()
-            self._engine = self._draft = None
+            for draft in self._drafts:
+                draft.executor.close()
+            self._engine, self._drafts = None, []
             del self.weights, self._cache
 
     def __enter__(self) -> Self:
@@ -332,7 +300,7 @@ class Model:
     def _conversation(self, messages: Sequence[Message], variables: Mapping[str, Any] | None) -> Conversation:
         if not isinstance(variables, Mapping | None):
             raise Error("template_variables must map names to values")
-        encode = partial(self.chat_template.encode, variables=variables or {}, most=self.context)
+        encode = partial(self.chat_template.encode, variables=variables or {}, limit=self.context)
         return Conversation(checked_messages(messages), encode, self.context)
 
     def _startable(self, token_ids: Sequence[int]) -> list[int]:

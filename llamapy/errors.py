@@ -1,7 +1,8 @@
-"""The exceptions that a caller can cause, and the check that settings from a file go through."""
+"""The exceptions that a caller can cause, and the checks on numbers that raise them."""
 
 import sys
 from dataclasses import fields
+from numbers import Integral
 from typing import Any
 
 
@@ -41,5 +42,12 @@ def check_fields(settings: Any) -> None:
 
 
 def is_positive(value: Any) -> bool:
-    """And a number that float32 holds."""
+    """It must also be a number that float32 can hold."""
     return type(value) in (int, float) and 1e-37 < value < 1e38
+
+
+def whole_number(name: str, value: Any, low: int, high: int | None = None) -> int:
+    if not isinstance(value, Integral) or int(value) < low or (high is not None and int(value) > high):
+        allowed = f"from {low} up" if high is None else f"from {low} to {high}"
+        raise Error(f"{name} is {value!r:.60}, but must be a whole number {allowed}")
+    return int(value)

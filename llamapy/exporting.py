@@ -9,14 +9,14 @@ from typing import NamedTuple
 from xxhash import xxh3_128
 
 from .calibration import Calibration, Calibrator
-from .convert.dtypes import choose_formats, converted, made_in_order
-from .errors import Error
+from .convert.dtypes import choose_formats, converted
+from .convert.memory import made_in_order
+from .errors import Error, whole_number
 from .formats.checkpoint import Checkpoint
 from .formats.diagnose import about
 from .formats.locate import PathLike, open_checkpoint
 from .formats.targets import TARGETS, Files
 from .progress import Progress, no_progress
-from .sampling.options import whole_number
 from .system.files import CHECKSUM, CHECKSUM_START, Part, nearest_folder, write_atomically
 from .system.inputs import Inputs, check_not_input, is_input
 

@@ -1,15 +1,19 @@
-"""LLaMA: its shape, its weights, what changes as it runs, and the forward pass."""
+"""LLaMA: its sizes, its weights, what changes as it runs, and the forward pass.
+
+The arithmetic is done by `ops`. That may be `backends/reference.py`, which computes each operation at once
+in NumPy, on plain arrays. Or it is a `Graph`, which records them for a fast back end to replay.
+"""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
 from .errors import Error, check_fields
-from .graph.recording import Graph, Tensor
-from .graph.rope_scaling import RopeScaling, plain_frequencies
-from .kv_cache.pages import Batch, KVCache
-from .quant.formats import Matrix
+from .graph import Graph
+from .graph.nodes import Tensor
+from .graph.rope_scaling import RopeScaling
+from .quant.tiles import Matrix
 
 
 @dataclass(frozen=True)
@@ -21,15 +25,16 @@ class Config:
     n_kv_heads: int  # key-value heads; each serves n_heads / n_kv_heads query heads
     head_size: int
     vocab_size: int
-    seq_len: int  # the context length that the model was trained for
+    seq_len: int  # the longest text, in tokens, that the model was trained on
     tied_classifier: bool  # the embedding table is also the classifier
-    rope_theta: float = 10000.0
-    norm_epsilon: float = 1e-5
-    # What the families add to the first LLaMA.
-    rope_scaling: RopeScaling | None = None  # Llama 3.1, and other long contexts
-    sliding_window: int | None = None  # Mistral: a token sees only this many positions
-    qkv_bias: bool = False  # Qwen2
-    qk_norm: bool = False  # Qwen3
+    rope_theta: float = 10000.0  # the larger, the more slowly RoPE turns
+    norm_epsilon: float = 1e-5  # keeps a norm from dividing by zero
+    rope_scaling: RopeScaling | None = None  # slows RoPE down further, for long texts
+    # The rest is for LLaMA's relatives, in `families/`.
+    sliding_window: int | None = None
+    qkv_bias: bool = False
+    qk_norm: bool = False
+    family: str = "llama"
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -42,100 +47,115 @@ class Config:
         if self.head_size % 2:
             raise Error(f"the head size is {self.head_size}, but RoPE turns pairs and needs an even one")
 
-    def layer_shapes(self) -> dict[str, tuple[int, ...]]:
-        """The fields of `LayerWeights`. A matrix is (outputs, inputs)."""
-        dim, hidden_dim = self.dim, self.hidden_dim
-        q_dim, kv_dim = self.n_heads * self.head_size, self.n_kv_heads * self.head_size
-        return {
-            "attention_norm": (dim,),
-            "wq": (q_dim, dim),
-            "wk": (kv_dim, dim),
-            "wv": (kv_dim, dim),
-            **({"bq": (q_dim,), "bk": (kv_dim,), "bv": (kv_dim,)} if self.qkv_bias else {}),
-            **({"q_norm": (self.head_size,), "k_norm": (self.head_size,)} if self.qk_norm else {}),
-            "wo": (dim, q_dim),
-            "ffn_norm": (dim,),
-            "w1": (hidden_dim, dim),
-            "w3": (hidden_dim, dim),
-            "w2": (dim, hidden_dim),
-        }
+    @property
+    def rope(self) -> RopeConfig:
+        return RopeConfig(self.rope_theta, self.head_size, self.rope_scaling)
 
-    def rope_frequencies(self) -> np.ndarray:
+
+@dataclass(frozen=True)
+class RopeConfig:
+    theta: float
+    head_size: int
+    scaling: RopeScaling | None = None
+
+    def unscaled(self) -> np.ndarray:
+        """(head_size / 2,): from 1 down to nearly 1 / theta, like the hands of a clock."""
+        return self.theta ** -(np.arange(0, self.head_size, 2) / self.head_size)
+
+    def divisors(self) -> np.ndarray | int:
+        return self.scaling.divisors(self.theta, self.unscaled()) if self.scaling else 1
+
+    def frequencies(self) -> np.ndarray:
         """(head_size / 2,): the angle by which each pair of a head turns from one position to the next."""
-        divisors = self.rope_scaling.divisors(self.rope_theta, self.head_size) if self.rope_scaling else 1
-        return (plain_frequencies(self.rope_theta, self.head_size) / divisors).astype(np.float32)
+        return (self.unscaled() / self.divisors()).astype(np.float32)
 
-    def rope_magnitude(self) -> float:
-        return self.rope_scaling.magnitude if self.rope_scaling else 1.0
+    def magnitude(self) -> float:
+        return self.scaling.magnitude if self.scaling else 1.0
+
+
+@dataclass(frozen=True)
+class LayerConfig:
+    """A layer's own settings. In LLaMA, every layer has the same."""
+
+    dim: int
+    hidden_dim: int
+    q_dim: int  # n_heads * head_size
+    kv_dim: int  # n_kv_heads * head_size
+    head_size: int
+    norm_epsilon: float
+    rope: RopeConfig
+    window: int | None  # a token sees only this many positions. With None, it sees all before it
 
 
 @dataclass
-class LayerWeights:
-    """The names are those of Meta's checkpoints."""
+class Layer:
+    """One layer's weights, under the names that Meta gave them, and what it computes with them.
 
-    attention_norm: np.ndarray  # (dim,)
-    wq: Matrix  # (n_heads * head_size, dim)
-    wk: Matrix  # (n_kv_heads * head_size, dim)
-    wv: Matrix  # (n_kv_heads * head_size, dim)
-    wo: Matrix  # (dim, n_heads * head_size)
-    ffn_norm: np.ndarray  # (dim,)
-    w1: Matrix  # (hidden_dim, dim), the gate
-    w3: Matrix  # (hidden_dim, dim), up
-    w2: Matrix  # (dim, hidden_dim), down
-    # Only where `Config` says so.
-    bq: np.ndarray | None = None  # (n_heads * head_size,)
-    bk: np.ndarray | None = None  # (n_kv_heads * head_size,)
-    bv: np.ndarray | None = None  # (n_kv_heads * head_size,)
-    q_norm: np.ndarray | None = None  # (head_size,)
-    k_norm: np.ndarray | None = None  # (head_size,)
+    After each weight's type comes its shape, in fields of `LayerConfig`. A matrix is (outputs, inputs).
+    """
+
+    config: LayerConfig
+    attention_norm: Annotated[np.ndarray, "dim"]
+    wq: Annotated[Matrix, "q_dim", "dim"]
+    wk: Annotated[Matrix, "kv_dim", "dim"]
+    wv: Annotated[Matrix, "kv_dim", "dim"]
+    wo: Annotated[Matrix, "dim", "q_dim"]
+    ffn_norm: Annotated[np.ndarray, "dim"]
+    w1: Annotated[Matrix, "hidden_dim", "dim"]  # the gate
+    w3: Annotated[Matrix, "hidden_dim", "dim"]  # up
+    w2: Annotated[Matrix, "dim", "hidden_dim"]  # down
+
+    def forward(self, ops: Graph, x: Tensor, rotations: Tensor, cache: Any) -> Tensor:
+        """Each half reads a normed copy of x, which is (tokens, dim), and adds its result to x."""
+        h = ops.rmsnorm(x, self.attention_norm, self.config.norm_epsilon)
+        x = ops.add(x, self.attention(ops, h, rotations, cache))
+        h = ops.rmsnorm(x, self.ffn_norm, self.config.norm_epsilon)
+        return ops.add(x, self.feed_forward(ops, h))
+
+    def attention(self, ops: Graph, h: Tensor, rotations: Tensor, cache: Any) -> Tensor:
+        """Each token gathers from the tokens before it."""
+        q, k, v = self.qkv(ops, h)
+        q, k = ops.rope(q, rotations), ops.rope(k, rotations)
+        h = ops.attention(q, k, v, cache)  # (tokens, q_dim)
+        return ops.matmul(h, self.wo)  # (tokens, dim)
+
+    def qkv(self, ops: Graph, h: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        q = ops.matmul(h, self.wq)  # (tokens, q_dim): the query, what a token looks for
+        k = ops.matmul(h, self.wk)  # (tokens, kv_dim): the key, what it can be found by
+        v = ops.matmul(h, self.wv)  # (tokens, kv_dim): the value, what it hands over
+        return q, k, v
+
+    def feed_forward(self, ops: Graph, h: Tensor) -> Tensor:
+        """Each token on its own."""
+        h = ops.swiglu(ops.matmul(h, self.w1), ops.matmul(h, self.w3))  # (tokens, hidden_dim)
+        return ops.matmul(h, self.w2)  # (tokens, dim)
 
 
 @dataclass
 class TransformerWeights:
     token_embedding: Matrix  # (vocab_size, dim)
-    layers: list[LayerWeights]
+    layers: list[Layer]
     final_norm: np.ndarray  # (dim,)
     classifier: Matrix  # (vocab_size, dim)
-
-    @classmethod
-    def from_tensors(cls, config: Config, tensors: dict[str, Any]) -> TransformerWeights:
-        layers = [
-            LayerWeights(**{name: tensors[f"layers.{index}.{name}"] for name in config.layer_shapes()})
-            for index in range(config.n_layers)
-        ]
-        classifier = tensors["token_embedding" if config.tied_classifier else "classifier"]
-        return cls(tensors["token_embedding"], layers, tensors["final_norm"], classifier)
 
 
 @dataclass
 class RunState:
-    batch: Batch  # the tokens of this step
-    kv_cache: KVCache  # all that the model remembers of earlier steps
+    tokens: Any  # (tokens,): the ids that this step reads
+    positions: Any  # (tokens,): where each stands in its text, counted from 0
+    wanted: Any  # (wanted,): the rows whose logits are needed. To go on with a text, that is the last
+    kv_cache: list[Any]  # for each layer, the keys and values of the earlier steps' tokens
 
 
-def forward(g: Graph, config: Config, weights: TransformerWeights, state: RunState) -> Tensor:
-    """From a batch of tokens to the logits of what follows them. Runs once, to record the graph."""
-    x = g.embed(weights.token_embedding, state.batch)  # (tokens, dim)
-    rotations = g.rotations(config.rope_frequencies(), config.rope_magnitude(), state.batch)
+def forward(ops: Graph, config: Config, weights: TransformerWeights, state: RunState) -> Tensor:
+    """From some tokens to logits: a score for each token of the vocabulary that might come next."""
+    x = ops.embed(weights.token_embedding, state.tokens)  # (tokens, dim)
+    ropes = dict.fromkeys(layer.config.rope for layer in weights.layers)  # without repeats: LLaMA has one
+    rotations = {rope: ops.rotations(rope.frequencies(), rope.magnitude(), state.positions) for rope in ropes}
 
-    for layer, cache in zip(weights.layers, state.kv_cache.layers, strict=True):
-        # Attention: each token gathers from the tokens before it.
-        h = g.rmsnorm(x, layer.attention_norm, config.norm_epsilon)
-        q = g.matmul(h, layer.wq, layer.bq)  # (tokens, n_heads * head_size)
-        k = g.matmul(h, layer.wk, layer.bk)  # (tokens, n_kv_heads * head_size)
-        v = g.matmul(h, layer.wv, layer.bv)
-        if layer.q_norm is not None and layer.k_norm is not None:
-            q = g.rmsnorm(q, layer.q_norm, config.norm_epsilon)
-            k = g.rmsnorm(k, layer.k_norm, config.norm_epsilon)
-        q, k = g.rope(q, rotations), g.rope(k, rotations)
-        h = g.attention(q, k, v, cache, state.batch)  # (tokens, n_heads * head_size)
-        x = g.add(x, g.matmul(h, layer.wo))
+    for layer, cache in zip(weights.layers, state.kv_cache, strict=True):
+        x = layer.forward(ops, x, rotations[layer.config.rope], cache)
 
-        # Feed-forward: each token on its own.
-        h = g.rmsnorm(x, layer.ffn_norm, config.norm_epsilon)
-        h = g.swiglu(g.matmul(h, layer.w1), g.matmul(h, layer.w3))  # (tokens, hidden_dim)
-        x = g.add(x, g.matmul(h, layer.w2))
-
-    x = g.keep_wanted(x, state.batch)  # (wanted, dim): of a prompt, only the last token predicts
-    x = g.rmsnorm(x, weights.final_norm, config.norm_epsilon)
-    return g.matmul(x, weights.classifier)  # (wanted, vocab_size)
+    x = ops.keep_wanted(x, state.wanted)  # (wanted, dim)
+    x = ops.rmsnorm(x, weights.final_norm, config.norm_epsilon)
+    return ops.matmul(x, weights.classifier)  # (wanted, vocab_size)

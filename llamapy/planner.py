@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from .graph.recording import Node, Tensor
+from .graph.nodes import Node, Tensor
 from .quant.formats import padded
 
 

@@ -7,7 +7,7 @@ from support import SMOLLM, TEMPLATE, build_hf_model, build_llama2c_model, build
 
 import llamapy
 from llamapy.backends.cpu.target import current_target
-from llamapy.loading.devices import open_gpu
+from llamapy.loading.devices import open_device
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
@@ -33,7 +33,7 @@ def pytest_configure(config):
     os.environ["NUMBA_ENABLE_CUDASIM"] = "0" if config.getoption("gpu") else "1"
     if config.getoption("gpu"):
         try:
-            open_gpu("cuda", None)
+            open_device("cuda", None)
         except llamapy.Error as error:
             raise pytest.UsageError(str(error)) from None
     os.environ["LLAMAPY_CACHE"] = str(config.rootpath / ".pytest_cache" / "kernels")

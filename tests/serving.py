@@ -108,7 +108,7 @@ class Gate:
     """Holds the engine at the start of each forward pass, until the test lets it through."""
 
     def __init__(self, model):
-        self._engine, self._forward = model.engine, model.engine.forward
+        self._runner, self._forward = model.engine.runner, model.engine.runner.forward
         self._passes, self.steps = threading.Semaphore(0), []  # how many sequences each has
 
     def __enter__(self):
@@ -117,12 +117,12 @@ class Gate:
             self._passes.acquire()
             return self._forward(chunks)
 
-        self._engine.forward = held
+        self._runner.forward = held
         return self
 
     def allow(self, steps=1):
         self._passes.release(steps)
 
     def __exit__(self, *_):
-        self._engine.forward = self._forward
+        self._runner.forward = self._forward
         self.allow()

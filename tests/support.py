@@ -276,12 +276,6 @@ def mean_kl(reference, logits):
     return (np.exp(p) * (p - q)).sum(axis=1).mean()
 
 
-def rounded_to_int8(x):
-    blocks = np.pad(x, [(0, 0), (0, -x.shape[1] % 32)]).reshape(len(x), -1, 32)
-    scales = np.abs(blocks).max(axis=2, keepdims=True).astype(np.float64) / 127
-    return (np.rint(blocks / scales) * scales).reshape(len(x), -1)[:, : x.shape[1]]
-
-
 def random_tokens(count, vocab_size=256, seed=0):
     return np.random.default_rng(seed).integers(vocab_size, size=count).tolist()
 
@@ -307,13 +301,13 @@ def check_pages(model):
 
 def record_steps(model):
     """A list that gets the lengths of each step's chunks."""
-    steps, forward = [], model._engine.forward
+    steps, forward = [], model.engine.runner.forward
 
     def recording(chunks):
         steps.append([chunk.stop - chunk.start for chunk in chunks])
         return forward(chunks)
 
-    model._engine.forward = recording
+    model.engine.runner.forward = recording
     return steps
 
 
@@ -342,7 +336,7 @@ def random_matrix(format, rows, columns):
 
     from llamapy.convert.dtypes import encode
     from llamapy.formats.targets import DTYPES
-    from llamapy.quant.formats import Matrix, tile
+    from llamapy.quant.tiles import Matrix, tile
 
     if format.name in DTYPES:
         stored = encode(normal(rows, columns, seed=1), format)

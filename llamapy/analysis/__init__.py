@@ -1,0 +1,1 @@
+"""Looking inside a model (`tracing`, `views`), and scoring a text with it (`scoring`, `perplexity`)."""

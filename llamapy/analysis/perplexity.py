@@ -26,12 +26,12 @@ class Perplexity:
     same_top_token: float | None = None  # as a share of the tokens
 
 
-def cut_into_windows(tokenizer: Tokenizer, text: str, length: int, most: int | None) -> list[list[int]]:
+def cut_into_windows(tokenizer: Tokenizer, text: str, length: int, limit: int | None) -> list[list[int]]:
     """Each starts with BOS, in place of its first token, if the model's prompts do."""
     if not isinstance(text, str):
         raise Error(f"the text must be a string, not {type(text).__name__}")
     # The first windows need only the start of the text. A thousand spare tokens keep the cut far from them.
-    needed = len(text) if most is None else most * length + 1000
+    needed = len(text) if limit is None else limit * length + 1000
     characters, tokens = 2 * needed, list[int]()
     while len(tokens) < needed:
         characters *= 2
@@ -41,7 +41,7 @@ def cut_into_windows(tokenizer: Tokenizer, text: str, length: int, most: int | N
     if len(tokens) < length:
         raise Error(f"the text has {len(tokens)} tokens, but a chunk needs {length}; lower --context")
     bos = tokenizer.prefix
-    starts = range(0, len(tokens) - length + 1, length)[:most]
+    starts = range(0, len(tokens) - length + 1, length)[:limit]
     return [bos + tokens[start + len(bos) : start + length] for start in starts]
 
 

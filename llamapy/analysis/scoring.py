@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..engine.loop import BATCH_CAPACITY, Engine
+from ..engine.loop import Engine
 from ..engine.request import Request
+from ..engine.runner import BATCH_CAPACITY
 
 
 class Scoring(Request):
@@ -25,7 +26,7 @@ class Scoring(Request):
 
 def score(engine: Engine, tokens: list[int], count: int, reusable: bool = False) -> np.ndarray:
     """(count, vocab_size): what follows each of the last `count` tokens."""
-    logits = np.empty((count, engine.config.vocab_size), np.float32)
+    logits = np.empty((count, engine.runner.config.vocab_size), np.float32)
     request = Scoring(tokens, logits, reusable)
     try:
         engine.submit(request)

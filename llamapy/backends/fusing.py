@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import replace
 
-from ..graph.recording import Node, Tensor
+from ..graph.nodes import Add, Matmul, Node, Tensor
 
 
 def count_readers(nodes: list[Node]) -> Counter[Tensor]:
@@ -14,14 +14,9 @@ def fuse_additions(nodes: list[Node], readers: Counter[Tensor]) -> list[Node]:
     """A matmul can add a tensor to its sums while they are still in registers, in place of a bias."""
     fused: list[Node] = []
     for node in nodes:
-        match node.operation, node.inputs:
-            case "add", (addend, product) if (
-                _ends_with_plain_matmul(fused, product) and readers[product] == 1
-            ):
-                node = replace(node, operation="matmul", inputs=(*fused.pop().inputs[:2], addend))
-        fused.append(node)
+        match fused[-1:], node:
+            case [Matmul(bias=None) as product], Add(a=a, b=b) if product.output is b and readers[b] == 1:
+                fused[-1] = replace(product, output=node.output, bias=a, name=node.name)
+            case _:
+                fused.append(node)
     return fused
-
-
-def _ends_with_plain_matmul(nodes: list[Node], output: Tensor) -> bool:
-    return any(x.operation == "matmul" and x.output is output and x.inputs[2] is None for x in nodes[-1:])

@@ -1,36 +1,37 @@
 """What the executor asks of a device, and of the back end that runs one graph's share on it."""
 
 from collections import Counter
-from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 
-from ..graph.recording import Node, Tensor
-from ..kv_cache.pages import Batch, KVCache
+from ..graph.nodes import Node, Tensor
+from ..kv_cache import Batch, KVCache
+from ..sampling.draw import Draw
 from .kv_memory import KVMemory
 
 
-@dataclass(eq=False)
-class Crossing:
-    """Main memory through which a tensor goes from one device to another.
+class Send(Node):
+    """With `Receive`, this takes a tensor from one device to another. Every back end has both."""
 
-    The nodes `send(x, crossing)` and `receive(crossing)` write and read it. Every back end has these two.
-    """
+    x: Tensor
+    rows: np.ndarray  # (capacity, padded width) float32, in main memory
 
-    rows: np.ndarray  # (capacity, padded width) float32, with zeros for padding
+
+class Receive(Node):
+    sender: Send
 
 
 class Backend(Protocol):
     @property
-    def pages(self) -> KVMemory:
-        """Of the layers whose attention it computes."""
+    def kv_memory(self) -> KVMemory:
+        """For the layers whose attention it computes."""
 
     def fill(self) -> None:
         """Take what the batch now holds. The caller has checked the tokens, and reserved their slots."""
 
     def run_split(self, index: int, /) -> None:
-        """When this returns, all that the split sends has arrived in its crossings."""
+        """When this returns, all that the split sends is in main memory."""
 
     def close(self) -> None: ...
 
@@ -45,3 +46,19 @@ class Device(Protocol):
 
     def load(self, splits: list[list[Node]], batch: Batch, kv_cache: KVCache) -> Backend:
         """Give those steps their memory, and bring their weights over."""
+
+
+class HostBackend(Backend, Protocol):
+    def array(self, tensor: Tensor, /) -> np.ndarray:
+        """A tensor's values, until a later node takes its memory."""
+
+    def sample(self, draws: list[Draw]) -> list[int]:
+        """A token from some rows of the result, which the caller may have changed."""
+
+
+class Host(Device, Protocol):
+    """The CPU or the reference. It has every operation, and gets the result, to draw tokens from."""
+
+    def load(
+        self, splits: list[list[Node]], batch: Batch, kv_cache: KVCache, result: Tensor | None = None
+    ) -> HostBackend: ...

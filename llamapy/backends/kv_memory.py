@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ..graph.recording import Node
-from ..kv_cache.pages import PAGE, CacheLayer, KVCache, pages_for
+from ..graph.nodes import Attention, Node
+from ..kv_cache import PAGE, CacheLayer, KVCache, pages_for
 from ..quant.formats import padded
 
 _DTYPES: dict[str, np.dtype] = {"f16": np.dtype("<f2"), "f32": np.dtype("<f4")}
@@ -25,23 +25,23 @@ def page_bytes(layers: list[CacheLayer]) -> int:
 class KVMemory(ABC):
     """One device's share of every page."""
 
-    _pair = 1  # neighbours in a sum that are stored side by side
+    _pair = 1  # 2 if numbers are interleaved in pairs, as bf16 multiplication wants them
 
     def __init__(self, cache: KVCache, nodes: list[Node]) -> None:
-        used = {x for node in nodes for x in node.inputs if isinstance(x, CacheLayer)}
+        used = {node.cache for node in nodes if isinstance(node, Attention)}
         self.layers = [layer for layer in cache.layers if layer in used]
-        self._cache, self._layer = cache, cache.layers[0]  # the layers are alike
+        self._cache, self._layer = cache, cache.layers[0]  # all have heads of one shape
         self.dtype = _DTYPES[self._layer.dtype]
 
     @abstractmethod
-    def copy(self, source: int, target: int) -> None: ...
+    def page(self, number: int) -> np.ndarray:
+        """In main memory: (layer, KV head, keys and values)."""
 
-    @abstractmethod
-    def _fetch(self, number: int) -> np.ndarray:
-        """A page in main memory: (layer, KV head, keys and values)."""
+    def _store(self, number: int, page: np.ndarray) -> None:  # noqa: B027
+        """Only a device with memory of its own must copy a changed page back."""
 
-    @abstractmethod
-    def _store(self, number: int, page: np.ndarray) -> None: ...
+    def copy(self, source: int, target: int) -> None:
+        self.page(target)[...] = self.page(source)
 
     def _decoded(self, stored: np.ndarray) -> np.ndarray:
         return stored
@@ -51,11 +51,11 @@ class KVMemory(ABC):
 
     def read(self, number: int, place: int, slots: np.ndarray) -> None:
         """Fill in its layers of `slots`, from that place in a page on."""
-        for stored, places, given, layers in self._beside(self._fetch(number), place, slots):
+        for stored, places, given, layers in self._beside(self.page(number), place, slots):
             given[:, layers] = self._decoded(stored[places])
 
     def write(self, number: int, place: int, slots: np.ndarray) -> None:
-        page = self._fetch(number)
+        page = self.page(number)
         for stored, places, given, layers in self._beside(page, place, slots):
             stored[places] = self._encoded(given[:, layers])
         self._store(number, page)
@@ -63,8 +63,10 @@ class KVMemory(ABC):
     def _beside(
         self, page: np.ndarray, place: int, slots: np.ndarray
     ) -> Iterator[tuple[np.ndarray, Any, np.ndarray, Any]]:
-        """For the keys, then the values: a view of the page and which slots, a view of `slots` and which
-        layers. The two hold the same numbers."""
+        """Matches a page's layout with that of `slots`, first for the keys and then for the values.
+
+        It yields a view of each, with an index for it, so that `a[index_a]` has the shape of `b[:, index_b]`.
+        """
         (count, all_layers, _, kv_heads, size), pair, here = slots.shape, self._pair, len(self.layers)
         places = place + np.arange(count)
         layers = slice(None) if here == all_layers else [layer.index for layer in self.layers]
@@ -75,7 +77,7 @@ class KVMemory(ABC):
 
 
 class SplitKVMemory:
-    """All the shares together."""
+    """Every device's share together, to read and write whole slots."""
 
     def __init__(self, cache: KVCache, shares: list[KVMemory]) -> None:
         self._cache, self._shares, layer = cache, [share for share in shares if share.layers], cache.layers[0]
@@ -106,10 +108,5 @@ class SplitKVMemory:
         self.update()
         for index in range(start // PAGE, pages_for(start + len(slots))):
             first = index * PAGE
-            for share in self._shares:
-                yield (
-                    share,
-                    pages[index],
-                    max(start - first, 0),
-                    slots[max(first - start, 0) : first + PAGE - start],
-                )
+            part = slots[max(first - start, 0) : first + PAGE - start]
+            yield from ((share, pages[index], max(start - first, 0), part) for share in self._shares)

@@ -6,18 +6,16 @@ The weights that make that input shrink by as much, so the model computes the sa
 import numpy as np
 
 from ..convert.dtypes import encode
-from ..formats.checkpoint import StoredTensor
+from ..families import FAMILIES
+from ..formats.checkpoint import StoredTensor, Tensors
 from ..model import Config
 from ..quant.formats import Q4_0
 
 STRENGTH = 0.07  # a column that grows coarsens its block's scale for the others, so a little is best
 
-# For the first matrix to read an input: the tensors whose rows scale that input's channels.
-MAKERS = {"wq": ("attention_norm",), "wo": ("wv", "bv"), "w1": ("ffn_norm",), "w2": ("w3",)}
-
 
 def balance(
-    config: Config, tensors: dict[str, StoredTensor], name: str, weights: np.ndarray, energies: np.ndarray
+    config: Config, tensors: Tensors, name: str, weights: np.ndarray, energies: np.ndarray
 ) -> np.ndarray:
     """(inputs,) factors for the columns of the matrix of that name. Its makers in `tensors` are divided."""
     layer, _, role = name.rpartition(".")
@@ -29,7 +27,7 @@ def balance(
         by_group = factors.reshape(config.n_kv_heads, -1, config.head_size)
         of_makers = by_group.mean(axis=1, keepdims=True)
         factors = np.broadcast_to(of_makers, by_group.shape).ravel()
-    for maker in (f"{layer}.{maker}" for maker in MAKERS[role]):
+    for maker in (f"{layer}.{maker}" for maker in FAMILIES[config.family].input_scalers[role]):
         if maker in tensors:
             tensors[maker] = _rows_divided(tensors[maker], of_makers.reshape(-1, 1))
     return factors

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from ..analysis.perplexity import Scorer, measure
-from ..convert.dtypes import choose_formats, converted
+from ..convert.dtypes import converted
 from ..errors import Error
 from ..formats.checkpoint import Checkpoint, StoredTensor
 from ..loading.resources import Footprint, choose_threads
@@ -53,14 +53,14 @@ class Calibrator:
         return self._tensors[name].read(start, stop)
 
     def run(self, text: str | None, seed: int, progress: Progress) -> Calibration:
-        config, formats = self._source.config, choose_formats(self._source, None)
+        config, stored = self._source.config, Footprint.of(self._source, None)
         length = min(TEXT_LENGTH, config.seq_len)
         texts = calibration_texts(self._source, text, _text_count(config, length), length, seed, progress)
         held_out = texts[HELD_OUT_EVERY - 1 :: HELD_OUT_EVERY]
         del texts[HELD_OUT_EVERY - 1 :: HELD_OUT_EVERY]
 
-        outline, exact = Outline(config), converted(self._source, formats).tensors
-        threads = choose_threads(None, Footprint.of(self._source, formats).weight_bytes)
+        outline, exact = Outline(config), converted(self._source, stored.formats).tensors
+        threads = choose_threads(None, stored.weight_bytes)
         calibrate_layers(outline, exact, self._tensors, texts, threads, progress)
 
         reference, scores = Sweep(outline, exact, held_out, threads), []

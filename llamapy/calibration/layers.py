@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..formats.checkpoint import StoredTensor
-from ..graph.recording import Node, Tensor
+from ..formats.checkpoint import StoredTensor, Tensors
+from ..graph.nodes import Add, Matmul, Node, Tensor
 from ..progress import Progress
 from ..quant.formats import Q4_0
 from .balancing import balance
@@ -19,7 +19,7 @@ from .rounding import round_to_q4_0
 from .statistics import Statistics
 from .sweep import Outline, Sweep, Values
 
-FIRST_TOKEN = 30  # counts as so many, because all the others attend to it
+FIRST_TOKEN = 30  # the weight of errors at a text's first token, which all later tokens attend to
 TEXTS_AT_ONCE = 4  # enough rows for a fast product
 
 
@@ -27,29 +27,29 @@ class Stage(NamedTuple):
     """Matmuls that follow each other and read one input. They are rounded as one tall matrix."""
 
     start: int  # among the graph's nodes
-    matmuls: list[Node]
+    matmuls: list[Matmul]
     residual: Tensor | None  # that their output is added to
 
     @property
     def input(self) -> Tensor:
-        return self.matmuls[0].inputs[0]
+        return self.matmuls[0].x
 
 
 def stages(nodes: list[Node]) -> Iterator[Stage]:
     """All but the classifier's."""
     start = 0
-    for operation, group in groupby(nodes[:-1], lambda node: node.operation):
+    for _, group in groupby(nodes[:-1], type):
         run = list(group)
-        if operation == "matmul":
+        if matmuls := [node for node in run if isinstance(node, Matmul)]:
             following = nodes[start + len(run)]
-            yield Stage(start, run, following.inputs[0] if following.operation == "add" else None)
+            yield Stage(start, matmuls, following.a if isinstance(following, Add) else None)
         start += len(run)
 
 
 def calibrate_layers(
     outline: Outline,
-    source: dict[str, StoredTensor],
-    rounded: dict[str, StoredTensor],
+    source: Tensors,
+    rounded: Tensors,
     texts: list[list[int]],
     threads: int,
     progress: Progress,
@@ -61,7 +61,7 @@ def calibrate_layers(
         progress("calibrating", done, len(todo))
         exact.run_to(stage.start + 1 if stage.residual else stage.start)
         actual.run_to(stage.start)
-        names = [outline.name(node.inputs[1]) for node in stage.matmuls]
+        names = [node.weight.name for node in stage.matmuls]
         if any(rounded[name].format is not Q4_0 for name in names):  # the file format cannot hold that
             continue
         weights = np.concatenate([source[name].values(0, source[name].shape[0]) for name in names])

@@ -5,48 +5,43 @@ grow with a model's depth, and a weight may be changed until its node runs.
 """
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from ..analysis.tracing import prompt_in
-from ..backends.cpu.stepper import Stepper
-from ..convert.dtypes import load_tensors
-from ..formats.checkpoint import StoredTensor, tensor_shapes
-from ..graph.recording import Graph, Node, Tensor
-from ..kv_cache.pages import Batch, CacheLayer, KVCache
-from ..loading.resources import cache_layers
-from ..model import Config, RunState, TransformerWeights, forward
+from ..backends.cpu.backend import Cpu
+from ..backends.executor import Stepper
+from ..convert.memory import load_tensors
+from ..families.assembly import assemble_weights, cache_layers, record_graph, tensor_shapes
+from ..formats.checkpoint import Tensors
+from ..graph.nodes import Add, Attention, Input, Node, Tensor
+from ..kv_cache import CacheLayer
+from ..kv_cache.pages import lone_batch
+from ..model import Config
 from ..progress import no_progress
-from ..quant.formats import F32, Matrix
+from ..quant.formats import F32
+from ..quant.tiles import Matrix, NamedArray
 
 type Values = dict[Tensor, np.ndarray]  # of one text, each (tokens, width)
 
 
 class Outline:
-    """What `forward` records for a config, with a stand-in for each weight."""
+    """What `forward` records for a config. Its weights have their names and shapes, but no data."""
 
     def __init__(self, config: Config) -> None:
-        self.config, graph = config, Graph()
-        stand_ins = {
-            name: Matrix(F32, shape, np.empty(0)) if len(shape) == 2 else np.empty(shape)
-            for name, shape in tensor_shapes(config)
-        }
-        state = RunState(Batch(1), KVCache(cache_layers(config, F32.name)))
-        self.logits = forward(graph, config, TransformerWeights.from_tensors(config, stand_ins), state)
-        self.nodes = graph.nodes
-        self._names = {id(stand_in): name for name, stand_in in stand_ins.items()}
-
-    def name(self, operand: Any) -> str:
-        """Of the weight that a node's input stands for. Empty for other inputs."""
-        return self._names.get(id(operand), "")
+        weights: dict[str, Any] = {}
+        for name, shape in tensor_shapes(config):
+            if len(shape) == 2:
+                weights[name] = Matrix(F32, shape, np.empty(0), name)
+            else:
+                weights[name] = NamedArray(shape)
+                weights[name].name = name
+        self.nodes = record_graph(config, assemble_weights(config, weights), cache_layers(config, F32)).nodes
+        self.config, self.logits = config, self.nodes[-1].output
 
 
 class Sweep:
-    def __init__(
-        self, outline: Outline, tensors: dict[str, StoredTensor], texts: list[list[int]], threads: int
-    ) -> None:
+    def __init__(self, outline: Outline, tensors: Tensors, texts: list[list[int]], threads: int) -> None:
         """The texts are checked tokens, all of one length."""
         self._outline, self._tensors, self._texts, self._threads = outline, tensors, texts, threads
         self._done = 0
@@ -62,7 +57,7 @@ class Sweep:
         """(tokens, vocab_size) for one text after the other."""
         nodes = self._outline.nodes
         for index, node in enumerate(nodes):
-            if node.operation == "add" and index >= self._done:
+            if isinstance(node, Add) and index >= self._done:
                 self.run_to(index + 1)
         return (values[self._outline.logits] for values in self._ahead(len(nodes)))
 
@@ -73,16 +68,14 @@ class Sweep:
         read = {x for node in stretch for x in node.tensors}
         given = {x: np.empty_like(array) for x, array in self.values[0].items() if x in read}
 
-        # A text is read in one go, so no layer comes back for its keys, and all can share one cache layer.
-        layers = cache_layers(outline.config, self._tensors["layers.0.wq"].format.name)[:1]
-        batch, cache = prompt_in(self._texts[0], layers)
-        nodes = [Node("input", x, (array,)) for x, array in given.items()]
-        nodes += self._with_weights(stretch, layers[0])
-        stepper = Stepper(Graph(nodes), batch, cache, self._threads)
+        stretch = self._with_weights(stretch)
+        layers = [node.cache for node in stretch if isinstance(node, Attention)]
+        batch, cache = lone_batch(self._texts[0], layers)
+        nodes = [Input(x, array) for x, array in given.items()] + stretch
+        stepper = Stepper(nodes, batch, cache, Cpu(self._threads))
 
         for text, before in zip(self._texts, self.values, strict=True):
             batch.chunks[0].sequence.tokens[:] = text
-            stepper.restart()
             for x, array in given.items():
                 array[...] = before[x]
             values = {x: array for x, array in before.items() if x in needed}
@@ -92,13 +85,15 @@ class Sweep:
                     values[node.output] = stepper.read(node.output)
             yield values
 
-    def _with_weights(self, nodes: list[Node], cache_layer: CacheLayer) -> list[Node]:
-        names = filter(None, (self._outline.name(x) for node in nodes for x in node.inputs))
-        weights = load_tensors({name: self._tensors[name] for name in names}, no_progress)
+    def _with_weights(self, nodes: list[Node]) -> list[Node]:
+        tensors = {"classifier": self._tensors["token_embedding"]} | self._tensors
+        names = [x.name for node in nodes for x in node.weights if isinstance(x, Matrix | NamedArray)]
+        weights = load_tensors({name: tensors[name] for name in names}, no_progress)
+        layers = cache_layers(self._outline.config, tensors["layers.0.wq"].format)
 
         def real(operand: Any) -> Any:
             if isinstance(operand, CacheLayer):
-                return cache_layer
-            return weights.get(self._outline.name(operand), operand)
+                return layers[operand.index]
+            return weights[operand.name] if isinstance(operand, Matrix | NamedArray) else operand
 
-        return [replace(node, inputs=tuple(map(real, node.inputs))) for node in nodes]
+        return [node.with_operands(real) for node in nodes]

@@ -7,10 +7,13 @@ from functools import partial
 from ..api import Model
 from ..backends.kv_memory import page_bytes
 from ..errors import Error
+from ..families.assembly import cache_layers
 from ..formats.checkpoint import Checkpoint
-from ..kv_cache.pages import pages_for
-from ..loading.resources import cache_layers
+from ..kv_cache import pages_for
+from ..loading.devices import DeviceChoice
+from ..loading.plan import LoadPlan
 from ..progress import Progress, notice
+from ..quant.formats import Q8_0
 from ..tokenizer import Tokenizer
 
 MAX_AT_ONCE, CACHE_BYTES = 32, 2 << 30  # in a batch of texts being sampled
@@ -29,9 +32,10 @@ def calibration_texts(
     if texts:
         notice(f"the text has {given:,} tokens; the model writes {count * length - given:,} more")
 
-    text_bytes = pages_for(length) * page_bytes(cache_layers(source.config, "q8_0"))
+    text_bytes = pages_for(length) * page_bytes(cache_layers(source.config, Q8_0))
     at_once, dice = min(max(CACHE_BYTES // text_bytes, 1), MAX_AT_ONCE), random.Random(seed)
-    with Model([source], None, length, "q8_0", False, (at_once + 1) * text_bytes, progress) as model:
+    plan = LoadPlan([source], DeviceChoice(), None, length, "q8_0", (at_once + 1) * text_bytes, False)
+    with Model(plan, progress) as model:
         chats = range(len(texts), count)[::CHAT_EVERY]
         texts += [_opening(model, dice, index in chats) for index in range(len(texts), count)]
         # After a text's end, a chat model goes on with a chat. So the others must not end.

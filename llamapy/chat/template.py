@@ -71,8 +71,8 @@ class ChatTemplate:
         except Error:
             return ""
 
-    def encode(self, messages: list[Any], variables: Mapping[str, Any], most: int) -> list[int] | None:
-        """None if there are far more than `most` tokens. The template writes BOS, if there is one."""
+    def encode(self, messages: list[Any], variables: Mapping[str, Any], limit: int) -> list[int] | None:
+        """None if there are far more than `limit` tokens. The template writes BOS, if there is one."""
         try:
             check_nesting([messages, variables])
         except TooDeep as error:
@@ -83,7 +83,7 @@ class ChatTemplate:
             if given.get(name) and self.try_render(messages, given | {name: None}) == text:
                 raise Error(f"this model's chat template ignores `{name}`; describe them in a message")
         tokenizer, control = self._tokenizer, self._tokenizer.control_tokens
-        if tokenizer.far_exceeds(self._marked.sub("?", text), most):
+        if tokenizer.far_exceeds(self._marked.sub("?", text), limit):
             return None
 
         # Encode in as few pieces as can be: how a tokenizer treats text may depend on the tokens around it.

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, NoReturn
 
 MODEL_HELP = "a .bin, GGUF or PyTorch file, a Hugging Face or Meta folder, or a hub id (owner/name[/file])"
+DEVICE_HELP = "cuda: an NVIDIA GPU; numpy: the slow reference, which compiles nothing"
 _TEXT_OPTIONS = {"-i": "--prompt", "-y": "--system"} | {
     name: name for name in ("--prompt", "--system", "--stop")
 }
@@ -74,7 +75,7 @@ def _loading(parser: ArgumentParser, context: str = "default and limit: the trai
     parser.add_argument("--context", type=int, metavar="N", help=context)
     parser.add_argument("--quantize", choices=["q8_0", "q4_0"], help="quantise while loading")
     parser.add_argument("--cache-memory", metavar="SIZE", help="the KV cache's limit, such as 2GB")
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="cuda: an NVIDIA GPU")
+    parser.add_argument("--device", choices=["cpu", "cuda", "numpy"], default="cpu", help=DEVICE_HELP)
     parser.add_argument("--gpu-layers", type=int, metavar="N", help="default with cuda: as many as fit")
     guessing = parser.add_mutually_exclusive_group().add_argument
     guessing("--draft", metavar="MODEL", help="guess ahead with this small model")

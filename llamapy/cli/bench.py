@@ -10,9 +10,8 @@ from ..api import Model, Prompt
 from ..backends.cpu.bandwidth import BandwidthMeter
 from ..backends.cpu.target import current_target
 from ..engine.scheduler import MAX_RUNNING
-from ..errors import Error
-from ..quant.formats import Matrix
-from ..sampling.options import whole_number
+from ..errors import Error, whole_number
+from ..quant.tiles import Matrix
 from .common import load_model, print_report
 
 if TYPE_CHECKING:
@@ -23,7 +22,7 @@ ROUNDS = 5
 
 def main(options: Namespace) -> None:
     with load_model(options) as model:
-        model.speculate = False  # guesses would hide how near to the memory limit a step is
+        model.speculate = False  # drafts would hide how near to the memory limit a step is
         prompt_tokens = min(512, model.context) if options.prompt_tokens is None else options.prompt_tokens
         new_tokens = min(128, model.context) if options.max_tokens is None else options.max_tokens
         if not (0 < prompt_tokens <= model.context and 0 < new_tokens <= model.context):

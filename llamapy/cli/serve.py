@@ -5,9 +5,8 @@ import os
 from argparse import Namespace
 from pathlib import Path
 
-from ..errors import Error
+from ..errors import Error, whole_number
 from ..progress import printable
-from ..sampling.options import whole_number
 from .common import load_model
 
 

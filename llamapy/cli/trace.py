@@ -2,6 +2,7 @@
 
 import os
 from argparse import Namespace
+from dataclasses import asdict
 from pathlib import Path
 
 from ..analysis.views.trace_facts import trace_facts
@@ -13,13 +14,18 @@ from ..system.files import write_atomically
 from ..system.inputs import check_not_input
 from .common import load_model, print_report, progress_bars, read_text
 
+MAX_TOKENS = 1024  # the attention maps grow with the square of this
+
 
 def main(options: Namespace) -> None:
     prompt = options.prompt if options.file is None else read_text(options.file)
     output = Path(options.output).expanduser()
     _check_replaceable(output)
     with load_model(options) as model, progress_bars() as progress:
-        facts = trace_facts(model, model.prompt_tokens(prompt), progress)
+        if (count := len(ids := model.prompt_tokens(prompt))) > MAX_TOKENS:
+            raise Error(f"the prompt has {count:,} tokens, but a page shows up to {MAX_TOKENS:,}; shorten it")
+        facts = trace_facts(model.trace(ids), model.tokenizer, progress)
+    facts |= {"config": asdict(model.config), "threads": model.threads}
     # A page may be passed on, so it names the model but not the folders above it.
     page = trace_page(facts | {"model": printable(os.path.basename(os.path.abspath(options.model)))})
     with about(output):

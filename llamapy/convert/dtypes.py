@@ -1,26 +1,21 @@
-"""Changing the format of a checkpoint's weights, and putting them in memory as the kernels read them."""
+"""Choosing a format for each of a checkpoint's weights, and converting them to it."""
 
-from collections import Counter, deque
-from collections.abc import Generator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections import Counter
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from ..backends.cpu.machine import usable_cores
 from ..backends.cpu.native import load_libraries
 from ..errors import Error
-from ..formats.bin import kernel_order
 from ..formats.checkpoint import Checkpoint, StoredTensor
 from ..formats.diagnose import about
+from ..formats.naming import HUGGING_FACE
 from ..formats.targets import TARGETS
-from ..model import TransformerWeights
-from ..progress import Progress, megabytes, notice
-from ..quant.formats import BF16, BLOCK, F16, F32, FORMATS, Q4_0, Q8_0, Format, Matrix, aligned_zeros, tile
-from ..system.files import Part, checksum_fits
-
-MAX_THREADS = 8  # more would only wait for the disk, or for the interpreter
+from ..progress import megabytes, notice
+from ..quant.formats import BF16, BLOCK, F16, F32, FORMATS, Q4_0, Q8_0, Format
+from ..quant.tiles import Matrix, tile
+from ..system.files import checksum_fits
 
 
 def choose_formats(source: Checkpoint, dtype: str | None, target: str = "bin") -> dict[str, Format]:
@@ -66,13 +61,11 @@ def converted(source: Checkpoint, formats: dict[str, Format]) -> Checkpoint:
         if format.quantized and not kept:
             load_libraries("quantize")  # here, where Ctrl-C can reach the compiler
         with about(source.files[0]):
-            if not name.endswith((".bq", ".bk", ".bv")) and _all_zeros(tensor):
-                raise Error(
-                    f"the tensor {name} is all zeros, as in an unfinished download; get the model again"
-                )
-        tensors[name] = StoredTensor(
-            tensor.shape, format, partial(read, name), tensor.tiled if kept else None
-        )
+            if _all_zeros(tensor) and not HUGGING_FACE.key(name, source.config.family).endswith(".bias"):
+                remedy = "get the model again"
+                raise Error(f"the tensor {name} is all zeros, as in an unfinished download; {remedy}")
+        tiled = tensor.tiled if kept else None
+        tensors[name] = StoredTensor(tensor.shape, format, partial(read, name), tiled)
     if source.checksummed is not None and not checksum_fits(source.checksummed):
         raise Error(f"{source.files[0]}: the file is damaged, as its checksum shows; get or export it again")
     return replace(source, tensors=tensors)
@@ -91,9 +84,8 @@ def encode(values: np.ndarray, format: Format) -> np.ndarray:
             values = np.pad(values, [(0, 0), (0, -values.shape[1] % BLOCK)])
         values = np.ascontiguousarray(values, np.float32)
         rows = np.empty((len(values), format.row_bytes(values.shape[1])), np.uint8)
-        fits = load_libraries("quantize")["quantize"].call(
-            f"quantize_{format.name}", rows, values, values.size
-        )
+        kernels = load_libraries("quantize")["quantize"]
+        fits = kernels.call(f"quantize_{format.name}", rows, values, values.size)
     else:
         with np.errstate(over="ignore", invalid="ignore"):
             rows = np.ascontiguousarray(values, _float_type(format))
@@ -114,40 +106,3 @@ def _float_type(format: Format) -> type:
 
         return bfloat16
     return np.float16 if format is F16 else np.float32
-
-
-def made_in_order(parts: list[Part]) -> Generator[np.ndarray]:
-    """Each part's bytes, while other threads make the next few."""
-    threads = min(usable_cores(), MAX_THREADS)
-    pending: deque[Future[np.ndarray]] = deque()
-    with ThreadPoolExecutor(threads) as pool:
-        for part in parts:
-            pending.append(pool.submit(part.make))
-            if len(pending) > 4 * threads:
-                yield pending.popleft().result().ravel().view(np.uint8)
-        while pending:
-            yield pending.popleft().result().ravel().view(np.uint8)
-
-
-def load_weights(source: Checkpoint, progress: Progress) -> TransformerWeights:
-    return TransformerWeights.from_tensors(source.config, load_tensors(source.tensors, progress))
-
-
-def load_tensors(tensors: dict[str, StoredTensor], progress: Progress) -> dict[str, Matrix | np.ndarray]:
-    """Tiles that a file has stay where they are mapped. The rest go into one allocation."""
-    loose = {name: tensor for name, tensor in tensors.items() if len(tensor.shape) == 2 and not tensor.tiled}
-    parts = [part for tensor in loose.values() for part in kernel_order(tensor)]
-    memory, done = aligned_zeros(sum(part.size for part in parts)), 0
-    for tiles in made_in_order(parts):
-        memory[done : done + len(tiles)] = tiles
-        done += len(tiles)
-        progress("converting", done, len(memory))
-
-    weights: dict[str, Matrix | np.ndarray] = {}
-    for name, tensor in tensors.items():
-        if name in loose:
-            data, memory = np.split(memory, [tensor.format.nbytes(tensor.shape)])
-            weights[name] = Matrix(tensor.format, tensor.shape, data)
-        else:
-            weights[name] = tensor.tiled or tensor.values(0, tensor.shape[0]).ravel()
-    return weights

@@ -1,22 +1,25 @@
-"""Two cheap ways to guess how a sequence goes on: from its own past, or with a small model.
+"""Two cheap ways to draft a sequence's next tokens: from its own past, or with a small model.
 
-A wrong guess costs time and nothing else. Each guesser keeps its own score, and stops where the chance
-that all its guesses are right falls below what makes one worth checking.
+A rejected token costs time and nothing else. Each drafter tracks its acceptance rate, and ends a draft where
+the chance that all of it is accepted falls below `min_chance`.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from contextlib import suppress
+from typing import Protocol
 
 import numpy as np
 
-from ..kv_cache.pages import Chunk, KVCache, Sequence
+from ..errors import CacheFull
+from ..kv_cache import Chunk, Sequence
+from .runner import ModelRunner
 
-MEMORY = 0.97  # of a score, from one outcome to the next: about the last thirty count
-MAX_MATCH = 16  # tokens; longer ones are scored with these
+DECAY = 0.97  # of an acceptance rate, from one outcome to the next: about the last thirty count
+MAX_MATCH = 16  # tokens. Longer matches share the acceptance rate of this length
 
 
 class Drafter(Protocol):
-    def guess(self, tokens: list[int], most: int, min_chance: float) -> list[int]:
+    def propose(self, tokens: list[int], limit: int, min_chance: float) -> list[int]:
         """What follows `tokens`, which have grown since the last call."""
 
     def close(self) -> None: ...
@@ -25,21 +28,21 @@ class Drafter(Protocol):
 type NewDrafter = Callable[[str | None], Drafter]  # for a sequence with that salt
 
 
-class HitRate:
-    """A running average that starts from an expectation, and soon gives it up."""
+class RunningAverage:
+    """It starts from an expected value, which counts as four outcomes."""
 
     def __init__(self, expected: float) -> None:
         self.value, self._weight = expected, 4.0
 
     def add(self, outcome: float) -> None:
-        self._weight = self._weight * MEMORY + 1
+        self._weight = self._weight * DECAY + 1
         self.value += (outcome - self.value) / self._weight
 
 
 class PromptLookup:
     """Where the last few tokens came before, what followed them then may follow again.
 
-    Every new token shows whether that would have been right, so it learns without any guess being checked.
+    Every new token shows whether that would have been right, so it learns even while it drafts nothing.
     """
 
     def __init__(self) -> None:
@@ -48,24 +51,24 @@ class PromptLookup:
         self._source = 0
         self._copied_to = 0  # where the last long match ended
         # For matches of 0, 1, 2 to 3, 4 to 7, 8 to 15 and more tokens.
-        self._rates = [HitRate(expected) for expected in (0, 0.1, 0.3, 0.6, 0.75, 0.9)]
+        self._rates = [RunningAverage(expected) for expected in (0, 0.1, 0.3, 0.6, 0.75, 0.9)]
 
-    def guess(self, tokens: list[int], most: int, min_chance: float) -> list[int]:
+    def propose(self, tokens: list[int], limit: int, min_chance: float) -> list[int]:
         if not self._text:
             self._text, self._matched = "".join(map(_character, tokens)), MAX_MATCH
             self._search()
         for token in tokens[len(self._text) :]:
             self._add(_character(token))
 
-        guesses: list[int] = []
+        draft: list[int] = []
         chance = 1.0
-        while len(guesses) < most:
-            chance *= self._rates[min(self._matched + len(guesses), MAX_MATCH).bit_length()].value
+        while len(draft) < limit:
+            chance *= self._rates[min(self._matched + len(draft), MAX_MATCH).bit_length()].value
             if chance <= min_chance:
                 break
-            source = self._source + len(guesses)  # in a short loop, this runs into the guesses themselves
-            guesses.append(tokens[source] if source < len(tokens) else guesses[source - len(tokens)])
-        return guesses
+            source = self._source + len(draft)  # a short loop runs on into the draft itself
+            draft.append(tokens[source] if source < len(tokens) else draft[source - len(tokens)])
+        return draft
 
     def _add(self, character: str) -> None:
         self._text += character
@@ -95,79 +98,54 @@ def _character(token: int) -> str:
     return chr(token % 0x110000)
 
 
-class DraftModel(NamedTuple):
-    forward: Callable[[list[Chunk]], np.ndarray]
-    cache: KVCache
-    capacity: int  # tokens in one call of `forward`
-    context: int
-    vocab_size: int  # the ids that both models have
-
-
 class ModelDrafter:
     """A small model's likeliest tokens, for as long as it is sure enough of them."""
 
-    def __init__(self, model: DraftModel, salt: str | None) -> None:
-        self._model, self._sequence = model, Sequence(salt=salt)
-        self._unchecked: list[tuple[int, float]] = []  # the last guesses, and how sure it was of each
-        self._hits, self._sureness = HitRate(0.6), HitRate(0.5)
+    def __init__(self, model: ModelRunner, vocab_size: int, salt: str | None) -> None:
+        """`vocab_size` counts the ids that both models have."""
+        self._model, self._vocab_size, self._sequence = model, vocab_size, Sequence(salt=salt)
+        self._unchecked: list[tuple[int, float]] = []  # the last draft, with each token's probability
+        self._acceptance, self._confidence = RunningAverage(0.6), RunningAverage(0.5)
 
-    def guess(self, tokens: list[int], most: int, min_chance: float) -> list[int]:
-        model, sequence = self._model, self._sequence
-        new_tokens = tokens[len(sequence.tokens) :]
-        sequence.tokens += [min(token, model.vocab_size - 1) for token in new_tokens]
-        self._keep_score(new_tokens)
+    def propose(self, tokens: list[int], limit: int, min_chance: float) -> list[int]:
+        new_tokens = tokens[len(self._sequence.tokens) :]
+        self._sequence.tokens += [min(token, self._vocab_size - 1) for token in new_tokens]
+        self._update_rates(new_tokens)
 
-        most, chance = min(most, model.context + 1 - len(tokens)), 1.0
-        guesses: list[int] = []
-        while len(guesses) < most and chance * self._hits.value > min_chance:
-            logits = self._after(guesses) if guesses else self._catch_up()
-            if logits is None:
+        limit, chance = min(limit, self._model.config.seq_len + 1 - len(tokens)), 1.0
+        draft: list[int] = []
+        while len(draft) < limit and chance * self._acceptance.value > min_chance:
+            if (rows := self._logits_after(draft)) is None:
                 break
-            guesses.append(int(logits.argmax()))
+            logits = rows[0, : self._vocab_size]
+            draft.append(int(logits.argmax()))
             with np.errstate(all="ignore"):  # a damaged model is never sure
-                sureness = float(np.nan_to_num(1 / np.exp(logits - logits[guesses[-1]]).sum()))
-            self._unchecked.append((guesses[-1], sureness))
-            chance *= min(sureness * self._hits.value / max(self._sureness.value, 1e-6), 1)
-        return guesses
+                confidence = float(np.nan_to_num(1 / np.exp(logits - logits[draft[-1]]).sum()))
+            self._unchecked.append((draft[-1], confidence))
+            chance *= min(confidence * self._acceptance.value / max(self._confidence.value, 1e-6), 1)
+        return draft
 
-    def _keep_score(self, new_tokens: list[int]) -> None:
+    def _update_rates(self, new_tokens: list[int]) -> None:
         unchecked, self._unchecked = self._unchecked, []
         if not unchecked:  # having backed off, try again now and then
-            self._hits.value += (1 - self._hits.value) / 500
-        for (guess, sureness), token in zip(unchecked, new_tokens, strict=False):
-            self._hits.add(guess == token)
-            self._sureness.add(sureness)
-            if guess != token:
+            self._acceptance.value += (1 - self._acceptance.value) / 500
+        for (drafted, confidence), token in zip(unchecked, new_tokens, strict=False):
+            self._acceptance.add(drafted == token)
+            self._confidence.add(confidence)
+            if drafted != token:
                 break
 
-    def _catch_up(self) -> np.ndarray | None:
-        """The logits after the sequence's own tokens, unless the cache is too full."""
-        cache, sequence, end = self._model.cache, self._sequence, len(self._sequence.tokens)
-        with cache:
-            if not sequence.pages:
-                cache.adopt(sequence, *cache.match(sequence, end - 1))
-        logits = None
-        while (start := sequence.computed) < end:
-            stop = min(start + self._model.capacity, end)
-            with cache:
-                cache.slide(sequence)
-            logits = self._compute(Chunk(sequence, start, stop, [stop - 1]))
-            if logits is None:
-                break
-            with cache:
-                cache.advance(sequence, stop)
-        return logits
-
-    def _after(self, guesses: list[int]) -> np.ndarray | None:
-        """The cache never counts a guess as computed, so there is nothing to take back."""
-        slot = len(self._sequence.tokens) + len(guesses) - 1
-        return self._compute(Chunk(self._sequence, slot, slot + 1, [slot], (guesses[-1],)))
-
-    def _compute(self, chunk: Chunk) -> np.ndarray | None:
+    def _logits_after(self, draft: list[int]) -> np.ndarray | None:
+        """None if the cache is full. Draft tokens never count as computed, so there is nothing to undo."""
+        sequence, slot = self._sequence, len(self._sequence.tokens) + len(draft) - 1
+        if not draft:
+            with suppress(CacheFull):
+                return self._model.prefill(sequence, first_wanted=slot)
+            return None
         with self._model.cache:
-            if self._model.cache.reserve(chunk.sequence, chunk.stop) < chunk.stop:
+            if self._model.cache.reserve(sequence, slot + 1) <= slot:
                 return None
-        return self._model.forward([chunk])[0, : self._model.vocab_size]
+        return self._model.forward([Chunk(sequence, slot, slot + 1, [slot], (draft[-1],))])
 
     def close(self) -> None:
         with self._model.cache:

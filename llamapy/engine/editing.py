@@ -11,15 +11,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..chat.conversation import checked_messages
-from ..errors import CacheFull, Error, FileChanged
+from ..errors import CacheFull, Error, FileChanged, whole_number
 from ..formats import session
 from ..formats.diagnose import about
 from ..formats.locate import PathLike
-from ..graph.rope_scaling import turned
-from ..kv_cache.pages import NO_PAGE, PAGE, UNLIMITED, Chunk, Sequence
-from ..sampling.options import whole_number
+from ..kv_cache import PAGE, UNLIMITED, Chunk, Sequence
+from ..kv_cache.pages import NO_PAGE
 from ..tokenizer.base import checked_ids
-from .loop import BATCH_CAPACITY, Engine
+from .loop import Engine
+from .runner import BATCH_CAPACITY
 
 
 class Entry(NamedTuple):
@@ -33,7 +33,8 @@ class SequenceEditor:
     """Numbered sequences, which keep their pages until removed. A call that fails changes nothing."""
 
     def __init__(self, engine: Engine, context: int) -> None:
-        self._engine, self._pages, self._context = engine, engine.cache, context
+        self._engine, self._runner, self._cache, self._context = engine, engine.runner, engine.cache, context
+        self._memory = engine.runner.executor.kv_memory
         self._sequences: dict[int, Sequence] = {}
 
     def decode(self, batch: Iterable[tuple[int, int, int, bool]]) -> np.ndarray:
@@ -42,7 +43,7 @@ class SequenceEditor:
             entries = [Entry(*entry) for entry in batch]
         except TypeError:
             raise Error("a batch is a list of (token, position, sequence, wants_logits)") from None
-        tokens = checked_ids([entry.token for entry in entries], self._engine.config.vocab_size)
+        tokens = checked_ids([entry.token for entry in entries], self._runner.config.vocab_size)
         with self._locked():
             rows_of: dict[int, list[int]] = {}
             for row, entry in enumerate(entries):
@@ -54,13 +55,13 @@ class SequenceEditor:
             self._check_room(chunks)
 
             wanted = [row for rows in rows_of.values() for row in rows if entries[row].wants_logits]
-            logits = np.empty((len(wanted), self._engine.config.vocab_size), np.float32)
+            logits = np.empty((len(wanted), self._runner.config.vocab_size), np.float32)
             try:
                 for chunk, rows in zip(chunks, rows_of.values(), strict=True):
                     chunk.sequence.tokens += [tokens[row] for row in rows]
                     chunk.sequence.positions.extend(int(entries[row].position) for row in rows)
-                    with self._pages:
-                        self._pages.reserve(chunk.sequence, chunk.stop)
+                    with self._cache:
+                        self._cache.reserve(chunk.sequence, chunk.stop)
                 self._compute(chunks, logits, np.argsort(np.argsort(wanted)))
             except BaseException:
                 for chunk in chunks:
@@ -71,7 +72,7 @@ class SequenceEditor:
 
     def assign(self, sequence: int, tokens: Iterable[int]) -> None:
         """Replace a sequence with tokens from position 0 on, computing only what no cached prefix covers."""
-        ids = checked_ids(tokens, self._engine.config.vocab_size)
+        ids = checked_ids(tokens, self._runner.config.vocab_size)
         if len(ids) > self._context:
             raise Error(f"these are {len(ids)} tokens, but the context holds {self._context}")
         with self._locked(), self._replacing(sequence, Sequence(ids, positions=list(range(len(ids))))) as new:
@@ -93,11 +94,11 @@ class SequenceEditor:
     def free_pages(self) -> int:
         """Of 32 tokens each. Those that are kept only for reuse count as free."""
         with self._locked():
-            return self._pages.available
+            return self._cache.available
 
     @property
     def used_pages(self) -> int:
-        return self._pages.limit - self.free_pages
+        return self._cache.limit - self.free_pages
 
     def remove(self, sequence: int, start: int = 0, stop: int | None = None) -> None:
         """Positions `start` to `stop`. Later tokens keep theirs."""
@@ -129,8 +130,8 @@ class SequenceEditor:
         with self._locked():
             held = self._get(source)
             twin = Sequence(list(held.tokens), positions=list(held.positions), edited=held.edited)
-            with self._replacing(target, twin), self._pages:
-                self._pages.adopt(twin, held.computed, held.pages)
+            with self._replacing(target, twin), self._cache:
+                self._cache.adopt(twin, held.computed, held.pages)
 
     def keep(self, sequence: int) -> None:
         """Remove all others."""
@@ -145,35 +146,32 @@ class SequenceEditor:
 
     def clear(self) -> None:
         """Remove all sequences, and forget all prefixes."""
-        with self._locked(), self._pages:
+        with self._locked(), self._cache:
             self._sequences.clear()
-            self._pages.reset()
+            self._cache.reset()
 
     def save(self, sequence: int, path: PathLike, messages: Any = None) -> None:
         messages = None if messages is None else checked_messages(messages)
         with self._locked():
-            held, memory = self._get(sequence), self._engine.backend.pages
+            held, memory = self._get(sequence), self._memory
             self._catch_up(held)
             first, stop = held.dropped * PAGE, len(held.tokens)
             edited = None if held.edited == UNLIMITED else held.edited
-            header = session.Header(
-                self._engine.fingerprint, held.tokens, held.positions, first, edited, messages
-            )
-            slots = (
-                memory.read(held.pages, start, min(start + PAGE, stop)) for start in range(first, stop, PAGE)
-            )
+            model = self._runner.fingerprint
+            header = session.Header(model, held.tokens, held.positions, first, edited, messages)
+            slots = (memory.read(held.pages, at, min(at + PAGE, stop)) for at in range(first, stop, PAGE))
             session.write(Path(path).expanduser(), header, slots)
 
     def load(self, sequence: int, path: PathLike) -> list[Any] | None:
         """Replace a sequence with a saved one. Returns the messages that were saved with it."""
-        path, pages, memory = Path(path).expanduser(), self._pages, self._engine.backend.pages
-        header, data, file = session.read(path, self._engine.fingerprint)
+        path, cache, memory = Path(path).expanduser(), self._cache, self._memory
+        header, data, file = session.read(path, self._runner.fingerprint)
         stop, dropped = len(header.tokens), header.first // PAGE
         with about(path):
-            tokens, shape = checked_ids(header.tokens, self._engine.config.vocab_size), memory.slot_shape
+            tokens, shape = checked_ids(header.tokens, self._runner.config.vocab_size), memory.slot_shape
             messages = None if header.messages is None else checked_messages(header.messages)
             size = (stop - dropped * PAGE) * math.prod(shape) * memory.dtype.itemsize
-            if len(data) != size or header.first % PAGE or dropped > pages.first_visible_page(stop):
+            if len(data) != size or header.first % PAGE or dropped > cache.first_visible_page(stop):
                 raise Error("the session's header does not fit its data")
             if (needed := max(header.positions, default=0) + 1) > self._context:
                 raise Error(
@@ -184,22 +182,22 @@ class SequenceEditor:
             self._locked(),
             self._replacing(sequence, Sequence(tokens, positions=header.positions, edited=edited)) as new,
         ):
-            with pages:
-                pages.adopt(new, header.first, [NO_PAGE] * dropped)
+            with cache:
+                cache.adopt(new, header.first, [NO_PAGE] * dropped)
             self._check_room([Chunk(new, header.first, stop)])
             self._write(new, data.view(memory.dtype).reshape(-1, *shape))
             try:
                 file.check()
             except FileChanged:
-                with pages:
-                    pages.release(new, reusable=False)
+                with cache:
+                    cache.release(new, reusable=False)
                 raise
         return messages
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
         with self._engine.lock:
-            with self._pages:
+            with self._cache:
                 self._engine.scheduler.retire()
             yield
 
@@ -229,7 +227,7 @@ class SequenceEditor:
         return Chunk(sequence, start, start + len(entries), wanted)
 
     def _check_room(self, chunks: list[Chunk]) -> None:
-        needed, free = self._pages.pages_needed(chunks), self._pages.available
+        needed, free = self._cache.pages_needed(chunks), self._cache.available
         if needed > free:
             raise CacheFull(f"the KV cache is full: this takes {needed} more pages, and {free} are free")
 
@@ -241,54 +239,41 @@ class SequenceEditor:
             parts = []
             for index, group in groupby(micro_batch, key=lambda pair: pair[0]):
                 run = [slot for _, slot in group]
-                parts.append(
-                    Chunk(chunks[index].sequence, run[0], run[-1] + 1, sorted(wanted[index] & {*run}))
-                )
-            result = self._engine.forward(parts)
+                sequence = chunks[index].sequence
+                parts.append(Chunk(sequence, run[0], run[-1] + 1, sorted(wanted[index] & {*run})))
+            result = self._runner.forward(parts)
             logits[rows[: len(result)]], rows = result, rows[len(result) :]
-            with self._pages:
+            with self._cache:
                 for part in parts:
-                    self._pages.advance(part.sequence, part.stop)
+                    self._cache.advance(part.sequence, part.stop)
 
     def _catch_up(self, sequence: Sequence) -> None:
-        """Accept a sequence's tokens so far, and compute those whose pages were given up."""
-        pages = self._pages
-        with pages:
-            if not sequence.pages and sequence.tokens:
-                pages.adopt(sequence, *pages.match(sequence, len(sequence.tokens)))
-            pages.slide(sequence)
-        while (start := sequence.computed) < len(sequence.tokens):
-            with pages:
-                stop = pages.reserve(sequence, min(start + BATCH_CAPACITY, len(sequence.tokens)))
-                if stop == start:
-                    pages.release(sequence)
-                    raise CacheFull("the KV cache is too full to compute a sequence again")
-            self._engine.forward([Chunk(sequence, start, stop)])
-            with pages:
-                pages.advance(sequence, stop)
-                pages.slide(sequence)
+        """Compute the tokens that have no keys and values, and drop the pages behind a sliding window."""
+        self._runner.prefill(sequence)
+        with self._cache:
+            self._cache.slide(sequence)
 
     def _truncate(self, sequence: Sequence, length: int) -> None:
-        with self._pages:
-            self._pages.rewind(sequence, length)
+        with self._cache:
+            self._cache.rewind(sequence, length)
             del sequence.tokens[length:], sequence.positions[length:]
             if length <= sequence.edited:
                 sequence.edited = UNLIMITED
 
     def _rewrite(self, sequence: Sequence, target: int, source: int, positions: list[int]) -> None:
         """Move the slots from `source` on to `target`, and give them new positions."""
-        pages, memory, tokens = self._pages, self._engine.backend.pages, sequence.tokens[source:]
+        cache, memory, tokens = self._cache, self._memory, sequence.tokens[source:]
         stop, slots = target + len(tokens), None
-        if sequence.computed == len(sequence.tokens) and pages.first_visible_page(target) >= sequence.dropped:
+        if sequence.computed == len(sequence.tokens) and cache.first_visible_page(target) >= sequence.dropped:
             self._check_room([Chunk(sequence, target, stop)])
             slots = memory.read(sequence.pages, source, len(sequence.tokens))
             deltas = np.subtract(positions, sequence.positions[source:])
-            frequencies = self._engine.config.rope_frequencies()
+            frequencies = np.array([[x.config.rope.frequencies()] for x in self._runner.weights.layers])
             for first in range(0, len(slots), PAGE):
                 keys = slots[first : first + PAGE, :, 0]
-                keys[...] = turned(keys, deltas[first : first + PAGE], frequencies)
-        with pages:
-            pages.rewind(sequence, target)
+                keys[...] = _turned(keys, deltas[first : first + PAGE], frequencies)
+        with cache:
+            cache.rewind(sequence, target)
             sequence.tokens[target:], sequence.positions[target:] = tokens, positions
             sequence.edited = min(sequence.edited, target)
             if slots is not None:  # otherwise the next `decode` computes them again
@@ -296,10 +281,10 @@ class SequenceEditor:
 
     def _write(self, sequence: Sequence, slots: np.ndarray) -> None:
         """Append keys and values, for which there is room."""
-        with self._pages:
-            stop = self._pages.reserve(sequence, sequence.computed + len(slots))
-            self._engine.backend.pages.write(sequence.pages, sequence.computed, slots)
-            self._pages.advance(sequence, stop)
+        with self._cache:
+            stop = self._cache.reserve(sequence, sequence.computed + len(slots))
+            self._memory.write(sequence.pages, sequence.computed, slots)
+            self._cache.advance(sequence, stop)
 
 
 def _number(sequence: int) -> int:
@@ -310,3 +295,14 @@ def _slots(sequence: Sequence, start: int, stop: int | None) -> tuple[int, int]:
     start = whole_number("start", start, 0)
     stop = UNLIMITED if stop is None else whole_number("stop", stop, start)
     return bisect_left(sequence.positions, start), bisect_left(sequence.positions, stop)
+
+
+def _turned(keys: np.ndarray, deltas: np.ndarray, frequencies: np.ndarray) -> np.ndarray:
+    """Cached keys, (tokens, layers, heads, head_size), as if each stood `deltas[token]` positions later.
+
+    A turn is a multiplication of complex numbers. The frequencies are (layers, 1, head_size / 2).
+    """
+    pairs = np.ascontiguousarray(keys, np.float32).view(np.complex64)
+    turns = np.exp(1j * deltas[:, None, None, None] * frequencies).astype(np.complex64)
+    new = (pairs * turns).view(np.float32)
+    return np.where(abs(new) <= np.finfo(keys.dtype).max, new, np.nan)  # as attention marks an overflow

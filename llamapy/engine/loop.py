@@ -1,49 +1,27 @@
-"""The generation loop: schedule a batch, guess ahead, run the forward pass, sample."""
+"""One step of generation: schedule a batch, add drafts, run the forward pass, and sample."""
 
 import threading
-from functools import cached_property
 
 import numpy as np
 
-from ..backends.cpu.abi import Draw
-from ..backends.executor import Executor
-from ..formats.session import fingerprint
-from ..graph.recording import Graph
-from ..kv_cache.pages import Batch, Chunk, KVCache
-from ..model import Config, RunState, TransformerWeights, forward
+from ..kv_cache import Chunk
+from ..sampling.draw import Draw
 from ..system.forking import hold_while_forking
-from ..system.mapping import MappedFile
 from .drafters import NewDrafter
-from .offload import Offload, placed
 from .request import Request
+from .runner import BATCH_CAPACITY, ModelRunner
 from .scheduler import Scheduler
-from .speculation import Speculator, was_guessed
+from .speculation import Speculator, was_drafted
 from .turns import Turns
-
-BATCH_CAPACITY = 256  # tokens in a step: enough to keep the matmuls busy, and Ctrl-C waits for one step only
 
 
 class Engine:
-    """Any thread that needs more of a request runs a step, and that step serves all requests."""
+    """It has no thread. A thread that needs more of its request runs a step, which serves all requests."""
 
-    def __init__(
-        self,
-        config: Config,
-        weights: TransformerWeights,
-        cache: KVCache,
-        threads: int,
-        new_drafter: NewDrafter | None = None,
-        offload: Offload | None = None,
-        weight_file: MappedFile | None = None,
-    ) -> None:
-        self._weight_file = weight_file
-        self.config, self._weights, self.cache, self._batch = config, weights, cache, Batch(BATCH_CAPACITY)
-        weights, self.placement = placed(weights, cache, threads, offload)
-        self.graph = Graph()
-        logits = forward(self.graph, config, weights, RunState(self._batch, cache))
-        self.backend = Executor(self.graph, logits, self._batch, cache, self.placement)
-        self.scheduler = Scheduler(cache, BATCH_CAPACITY)
-        self._speculator = new_drafter and Speculator(new_drafter, cache, BATCH_CAPACITY)
+    def __init__(self, runner: ModelRunner, new_drafter: NewDrafter | None = None) -> None:
+        self.runner, self.cache = runner, runner.cache
+        self.scheduler = Scheduler(self.cache, BATCH_CAPACITY)
+        self._speculator = new_drafter and Speculator(new_drafter, self.cache, BATCH_CAPACITY)
         self.lock = threading.RLock()  # held while the cache or the back end is in use
         self._turns = Turns()
         hold_while_forking(self.lock)
@@ -66,30 +44,18 @@ class Engine:
             if self._speculator:
                 self._speculator.add_drafts(batch)
 
-            logits = self.forward(list(batch.values()))
+            logits = self.runner.forward(list(batch.values()))
             self._sample(batch, logits)
 
-            # What was computed now counts as cached, wrong guesses apart.
+            # What was computed is now in the cache, except for the draft tokens that were rejected.
             with self.cache:
                 for chunk in batch.values():
-                    self.cache.advance(chunk.sequence, chunk.confirmed())
+                    self.cache.advance(chunk.sequence, chunk.accepted())
             if self._speculator:
                 self._speculator.step_ended()
 
-    def forward(self, chunks: list[Chunk]) -> np.ndarray:
-        """(wanted slots, vocab_size), valid until the next call. The chunks' slots must be reserved."""
-        self._batch.chunks = chunks
-        logits = self.backend.run()
-        self.check_weights()
-        return logits
-
-    def check_weights(self) -> None:
-        """Raises `FileChanged` if they are no longer those that were loaded."""
-        if self._weight_file:
-            self._weight_file.check()
-
     def _sample(self, batch: dict[Request, Chunk], logits: np.ndarray) -> None:
-        """Each request reads its rows and takes a token. If that was guessed, it goes on to the next row."""
+        """Each request takes a token. If its draft had that token, the next row's logits give it another."""
         unread, start = {}, 0
         for request, chunk in batch.items():
             unread[request] = range(start, start + len(chunk.wanted))
@@ -101,21 +67,15 @@ class Engine:
                     with request:  # an error in here ends this request alone
                         if draw := request.read(logits, rows):
                             draws[request] = draw
-            tokens = self.backend.sample(list(draws.values()))
-            guessed = {}
+            tokens = self.runner.executor.sample(list(draws.values()))
+            accepted = {}
             for request, token in zip(draws, tokens, strict=True):
                 with request:
                     request.take(token)
-                if was_guessed(request, batch[request]):
-                    guessed[request] = unread[request][1:]
-            unread = guessed
-
-    @cached_property
-    def fingerprint(self) -> str:
-        hashed = fingerprint(self.config, self._weights)
-        self.check_weights()
-        return hashed
+                if was_drafted(request, batch[request]):
+                    accepted[request] = unread[request][1:]
+            unread = accepted
 
     def close(self) -> None:
         with self.lock:
-            self.backend.close()
+            self.runner.executor.close()

@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from ..backends.cpu.abi import Draw
 from ..errors import Error
-from ..kv_cache.pages import Sequence
+from ..kv_cache import Sequence
+from ..sampling.draw import Draw
 from ..sampling.logprobs import Logprob
 from ..sampling.options import Options
 from ..sampling.sampler import Sampler
 from ..tokenizer import TextStream
 
-# Given the length of a reply that has filled the context: a shorter prompt for it, if there is one.
+# Called with the length of a reply that has filled the context. Returns a shorter prompt, if it can.
 type Shorten = Callable[[int], list[int] | None]
 
 
@@ -24,23 +24,24 @@ class Request(ABC):
 
     def __init__(self, tokens: list[int], first_wanted: int, salt: str | None = None) -> None:
         self.sequence = Sequence(tokens, salt=salt)
-        self.ticket = 0  # its place in the scheduler's queue: the lowest goes first
-        self.abandoned: Sequence | None = None  # for a shorter one, and its pages have yet to be released
-        self.first_wanted = first_wanted  # the tokens from this slot on have yet to give their logits
-        self.cached_tokens: int | None = None  # that needed no computing; known once it has started
+        self.round = 0  # the scheduler serves the lowest round first
+        # When a chat drops turns, it gets a new sequence. The scheduler then frees the pages of this one.
+        self.abandoned: Sequence | None = None
+        self.first_wanted = first_wanted  # it needs the logits of the tokens from this slot on
+        self.cached_tokens: int | None = None  # how many the prefix cache had; None until it starts
         self.finish_reason: str | None = None
         self.error: Error | None = None
 
     @abstractmethod
     def read(self, logits: np.ndarray, rows: range) -> Draw | None:
-        """These rows of a step's logits are for `first_wanted` on. Asks for a token, if it needs one."""
+        """Gets its rows of a step's logits, from slot `first_wanted` on. Returns a `Draw` to get a token."""
 
     def take(self, token: int) -> None:
-        """The token that it asked for."""
+        """Gets the token that was drawn for it."""
         raise NotImplementedError
 
     def max_draft_tokens(self) -> int:
-        """How many guesses at its next tokens it could use."""
+        """How many more tokens it could take in one step, if a draft were right."""
         return 0
 
     def __enter__(self) -> Request:
@@ -54,11 +55,11 @@ class Request(ABC):
         return isinstance(error, Error)
 
     def fail(self, error: Error) -> None:
-        """For this request's caller, who may not be the one running the step."""
+        """Keep the error for this request's caller, since another thread may be running the step."""
         self.error, self.finish_reason = error, "error"
 
     def cancel(self) -> None:
-        """Only a mark, which the next step acts on: the garbage collector may call this during a step."""
+        """This only sets a mark for the next step, since the garbage collector may call it during one."""
         self.finish_reason = self.finish_reason or "cancelled"
 
 
@@ -102,7 +103,7 @@ class Generation(Request):
             return self._finish("stop")
         if len(self.tokens) == self._options.max_tokens:
             return self._finish("length")
-        if len(self.sequence.tokens) > self._context:  # the last position gave a token that has no place
+        if len(self.sequence.tokens) > self._context:  # the context is full
             prompt = self._shorten and self._shorten(len(self.tokens))
             if not prompt:
                 return self._finish("length")

@@ -1,13 +1,14 @@
 """Continuous batching: whose tokens go into the next step, and who gets the KV cache's pages.
 
-The queue decides both. Its first request can take pages from any other, so it always moves on. Requests
-queue in the order of their arrival, but of many that one caller makes together, others may go in between.
+The order of the queue decides both. The first request can take pages from any other, so it always makes
+progress. Requests queue in the order of their arrival, but a caller who sends many at once lets other
+callers' requests go in between.
 """
 
 from operator import attrgetter
 
 from ..errors import CacheFull
-from ..kv_cache.pages import PAGE, Chunk, KVCache, Sequence, pages_for
+from ..kv_cache import PAGE, Chunk, KVCache, Sequence, pages_for
 from .request import Request
 
 MAX_RUNNING = 32  # requests at a time; more would not make a step's matmuls faster
@@ -18,31 +19,31 @@ class Scheduler:
 
     def __init__(self, cache: KVCache, capacity: int) -> None:
         self._cache, self._capacity = cache, capacity
-        self.requests: list[Request] = []  # the queue, by their tickets. Any thread may append
+        self.requests: list[Request] = []  # the queue, sorted by `round`. Any thread may append
         self._any_cancelled = self._unsorted = False
 
     def add(self, request: Request) -> None:
-        """Its ticket is for the next round, so that however many come, the present round ends."""
-        request.ticket = sum(first.ticket + 1 for first in self.requests[:1])
-        overtakes = any(last.ticket > request.ticket for last in self.requests[-1:])
+        """A new request joins the round after the one being served, so it cannot delay that one."""
+        request.round = sum(first.round + 1 for first in self.requests[:1])
+        overtakes = any(last.round > request.round for last in self.requests[-1:])
         self.requests.append(request)
         if overtakes:
             self._unsorted = True
 
     def postpone(self, request: Request, rounds: int) -> None:
-        """A caller's n-th request waits n rounds, so that one who comes later is not behind all of them."""
+        """A caller's n-th request waits n rounds, so that a later caller is not behind all of them."""
         if rounds:
-            request.ticket += rounds
+            request.round += rounds
             self._unsorted = True
 
     def cancel(self, request: Request) -> None:
-        """Any thread may, at any time."""
+        """Any thread may call this, at any time."""
         if not request.finish_reason:
             request.cancel()
             self._any_cancelled = True
 
     def retire(self) -> None:
-        """Let go of the requests that have finished. Of those that wait, only cancelled ones can have."""
+        """Remove the finished requests. Unless one was cancelled, they are all among the running ones."""
         anywhere, self._any_cancelled = self._any_cancelled, False
         while True:
             seen, kept = self.requests[: None if anywhere else MAX_RUNNING], []
@@ -63,7 +64,7 @@ class Scheduler:
             self._sort()
         cache, requests = self._cache, self.requests[:MAX_RUNNING]
         batch: dict[Request, Chunk] = {}
-        spare = self._capacity - len(requests)  # each has one token for sure, so no prompt stalls a decode
+        spare = self._capacity - len(requests)  # one token is kept for each, so prefill never stalls decode
         admitting = True
         for request in requests:
             sequence = request.sequence
@@ -74,17 +75,15 @@ class Scheduler:
                 if self._is_being_computed(sequence, length, batch):
                     continue
                 if batch and self._pages_needed(len(sequence.tokens), pages) + len(batch) > cache.available:
-                    admitting = False  # and none may overtake it
+                    admitting = False  # or smaller requests could overtake this one for ever
                     continue
                 cache.adopt(sequence, length, pages)
                 if request.cached_tokens is None:
                     request.cached_tokens = length
 
-            start = sequence.computed
-            stop = self._reserve(request, min(len(sequence.tokens), start + 1 + spare), requests)
-            if stop > start:
-                batch[request] = Chunk(sequence, start, stop, range(max(start, request.first_wanted), stop))
-                spare -= stop - start - 1
+            if chunk := self._next_chunk(request, 1 + spare, requests):
+                batch[request] = chunk
+                spare -= chunk.stop - chunk.start - 1
             else:
                 cache.release(sequence)
                 admitting = False
@@ -95,24 +94,22 @@ class Scheduler:
     def _sort(self) -> None:
         """A running request that loses its place gives up its pages, and finds most of them again later."""
         self._unsorted, queue = False, self.requests[:]
-        self.requests[: len(queue)] = queue = sorted(queue, key=attrgetter("ticket"))
+        self.requests[: len(queue)] = queue = sorted(queue, key=attrgetter("round"))
         for request in queue[MAX_RUNNING:]:
             if request.sequence.pages:
                 self._cache.release(request.sequence)
 
-    def _reserve(self, request: Request, stop: int, requests: list[Request]) -> int:
-        """If not even one token fits, set later requests aside. They keep their tokens, and start again."""
-        cache, sequence = self._cache, request.sequence
-        cache.slide(sequence)
-        while (reached := cache.reserve(sequence, stop)) == sequence.computed:
-            newer = [other for other in requests[requests.index(request) + 1 :] if other.sequence.pages]
-            if not newer:
+    def _next_chunk(self, request: Request, budget: int, requests: list[Request]) -> Chunk | None:
+        """If not even one token fits, preempt later requests: they lose their pages, and recompute later."""
+        while not (chunk := self._cache.next_chunk(request.sequence, budget, request.first_wanted)):
+            later = [other for other in requests[requests.index(request) + 1 :] if other.sequence.pages]
+            if not later:
                 break
-            cache.release(newer[-1].sequence)
-        return reached
+            self._cache.release(later[-1].sequence)
+        return chunk
 
     def _pages_needed(self, length: int, matched: list[int]) -> int:
-        """To compute a whole prompt, beyond the pages that running requests hold anyway."""
+        """How many pages a whole prompt takes, without those that it shares with running requests."""
         cache = self._cache
         shared = sum(page >= 0 and cache.ref_counts[page] > 0 for page in matched[:-1])
         return min(pages_for(length) - shared, pages_for(cache.window + self._capacity) + 1)

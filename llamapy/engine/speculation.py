@@ -1,14 +1,14 @@
-"""Speculative decoding: a step reads all the weights anyway, so let it compute some guessed tokens too.
+"""Speculative decoding: a step reads all the weights anyway, so let it compute a draft of the next tokens.
 
-A guess is right if the sampler, with the coin that it would have used anyway, draws that very token. The
-logits after it are then already there. Logits do not depend on the batch, so the text is exactly that of
-plain decoding, and guesses decide only how many steps it takes.
+A draft token is accepted if the sampler, with the coin that it would have used anyway, draws that very
+token. The logits after it are then already there. Logits do not depend on the batch, so the text is exactly
+that of plain decoding, and drafts decide only how many steps it takes.
 """
 
 import time
 from collections import deque
 
-from ..kv_cache.pages import Chunk, KVCache, Sequence
+from ..kv_cache import Chunk, KVCache, Sequence
 from .drafters import Drafter, NewDrafter
 from .request import Request
 
@@ -20,46 +20,46 @@ class Speculator:
     def __init__(self, new_drafter: NewDrafter, cache: KVCache, capacity: int) -> None:
         self._new_drafter, self._cache, self._capacity = new_drafter, cache, capacity
         self._drafters: dict[Sequence, Drafter] = {}
-        self._prices: dict[int, DraftCost] = {}  # by the number of sequences in a step
-        self._timed: tuple[DraftCost, int, float] | None = None  # this step's guesses, and when it began
+        self._costs: dict[int, DraftCost] = {}  # by the number of sequences in a step
+        self._timed: tuple[DraftCost, int, float] | None = None  # (cost, draft tokens, start) of this step
 
     def add_drafts(self, batch: dict[Request, Chunk]) -> None:
-        """Lengthen the chunks, with what room and pages the batch leaves."""
+        """Lengthen each chunk by a draft, as far as the batch has room and the cache has pages."""
         cache, began, self._timed = self._cache, time.perf_counter(), None
-        for sequence in self._drafters.keys() - cache.sequences:  # finished, or set aside
+        for sequence in self._drafters.keys() - cache.sequences:  # finished, or preempted
             self._drafters.pop(sequence).close()
         if any(chunk.stop - chunk.start > 1 for chunk in batch.values()):
             return  # a prompt keeps the cores busy as it is
-        price = self._prices.get(len(batch)) or self._prices.setdefault(len(batch), DraftCost(len(batch)))
+        cost = self._costs.get(len(batch)) or self._costs.setdefault(len(batch), DraftCost(len(batch)))
 
-        room, guessed = self._capacity - len(batch), 0
+        room, drafted = self._capacity - len(batch), 0
         for request, (sequence, start, stop, wanted, _) in batch.items():
-            most = min(MAX_DRAFT_TOKENS, room - guessed, request.max_draft_tokens()) if wanted else 0
-            if most <= 0:
+            limit = min(MAX_DRAFT_TOKENS, room - drafted, request.max_draft_tokens()) if wanted else 0
+            if limit <= 0:
                 continue
             if sequence not in self._drafters:
                 self._drafters[sequence] = self._new_drafter(sequence.salt)
-            if guesses := self._drafters[sequence].guess(sequence.tokens, most, price.min_chance):
+            if draft := self._drafters[sequence].propose(sequence.tokens, limit, cost.min_chance):
                 with cache:
-                    end = cache.reserve(sequence, stop + len(guesses))
-                batch[request] = Chunk(sequence, start, end, range(start, end), tuple(guesses[: end - stop]))
-                guessed += end - stop
-        self._timed = price, guessed, began
+                    end = cache.reserve(sequence, stop + len(draft))
+                batch[request] = Chunk(sequence, start, end, range(start, end), tuple(draft[: end - stop]))
+                drafted += end - stop
+        self._timed = cost, drafted, began
 
     def step_ended(self) -> None:
         if self._timed:
-            price, guessed, began = self._timed
-            price.add(guessed, time.perf_counter() - began)
+            cost, drafted, began = self._timed
+            cost.add(drafted, time.perf_counter() - began)
 
 
-def was_guessed(request: Request, chunk: Chunk) -> bool:
+def was_drafted(request: Request, chunk: Chunk) -> bool:
     """Whether the step has already computed what follows the token that the request has just taken."""
-    return request.sequence is chunk.sequence and request.first_wanted < chunk.confirmed()
+    return request.sequence is chunk.sequence and request.first_wanted < chunk.accepted()
 
 
 class DraftCost:
-    """The time that a guess takes, in tokens of plain decoding. It is measured, because it runs from a
-    twentieth where memory is the limit to nearly one on a slow CPU or in a large batch."""
+    """The time that one draft token adds to a step, as a share of the time for a token of plain decoding.
+    It is measured, because it runs from 0.05 where memory is the limit to nearly 1 in a large batch."""
 
     def __init__(self, sequences: int) -> None:
         self._sequences, self._last = sequences, (0, 0.0)
@@ -67,18 +67,16 @@ class DraftCost:
         self._recent = deque([expected] * 5, maxlen=21)
         self._update()
 
-    def add(self, guesses: int, seconds: float) -> None:
+    def add(self, drafted: int, seconds: float) -> None:
         """Compare a step with the one before, since a machine's speed drifts."""
-        (fewer, shorter), (more, longer) = sorted([self._last, (guesses, seconds)])
-        self._last = guesses, seconds
+        (fewer, shorter), (more, longer) = sorted([self._last, (drafted, seconds)])
+        self._last = drafted, seconds
         if fewer < more and shorter and longer:
             each = (longer - shorter) / (more - fewer)
             self._recent.append(each * self._sequences / max(shorter - fewer * each, 1e-9))
             self._update()
 
     def _update(self) -> None:
-        price = max(
-            sorted(self._recent)[len(self._recent) // 2], EXTRA_TOKEN * 2 / 3
-        )  # a median skips hiccups
-        # A guess must beat its price by a margin. Near-certain ones always run, which keeps the price fresh.
-        self.min_chance = min(2 * price / (1 + price), 0.9)
+        cost = max(sorted(self._recent)[len(self._recent) // 2], EXTRA_TOKEN * 2 / 3)  # the median
+        # A token's chance must beat its cost by a margin. Near-certain ones always run, so measuring goes on.
+        self.min_chance = min(2 * cost / (1 + cost), 0.9)

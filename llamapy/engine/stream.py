@@ -17,10 +17,10 @@ class Completion:
     tokens: list[int]
     finish_reason: str  # "stop" or "length"
     logprobs: list[Logprob] | None = None
-    # Those that are not compared tell how it came about, which equal results need not share.
+    # `==` ignores these three counts, so that a result is equal whether or not the cache helped.
     prompt_tokens: int = field(default=0, compare=False)
-    cached_tokens: int = field(default=0, compare=False)  # of the prompt's, those that needed no computing
-    dropped_messages: int = field(default=0, compare=False)  # of a chat, to make room
+    cached_tokens: int = field(default=0, compare=False)  # prompt tokens that the prefix cache had
+    dropped_messages: int = field(default=0, compare=False)  # old messages of a chat that did not fit
     prompt_logprobs: list[Logprob] | None = None  # from the prompt's second token on
 
 

@@ -16,7 +16,7 @@ class Turns:
         self._step_ended = threading.Condition()
 
     def run_or_wait(self, step: Callable[[], None]) -> None:
-        """Another thread's step may bring what we need. Queueing for a lock, we could starve."""
+        """If another thread is running a step, only wait for it: that step serves our request too."""
         with self._step_ended:
             if self._stepper not in (None, threading.get_ident()):
                 self._step_ended.wait()

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from ..errors import Error
+from ..families import FAMILIES, identified
 from ..graph.rope_scaling import RopeScaling
-from ..model import Config
-from ..quant.formats import F32, FORMATS, Matrix, padded, tile
+from ..quant.formats import F32, FORMATS, padded
+from ..quant.tiles import Matrix, tile
 from ..system.files import CHECKSUM, CHECKSUM_START, Part
 from ..system.mapping import MappedFile
 from ..system.nesting import parse_json
@@ -71,7 +72,10 @@ def _checkpoint(
 
     if scaling := header["config"].pop("rope_scaling", None):
         scaling = RopeScaling(**scaling | {"table": tuple(scaling["table"])})
-    config, entry = Config(**header["config"], rope_scaling=scaling or None), header["tokenizer"]
+    if not (family := FAMILIES.get(header.get("family", "llama"))):
+        raise Error(f"the family {header['family']!r:.40} is unknown; upgrade llamapy")
+    config = family.config_type(**header["config"], rope_scaling=scaling or None, family=family.name)
+    config, entry = identified(config), header["tokenizer"]
     tensors = {name: tensor(described) for name, described in header["tensors"].items()}
     if tokenizer_path:
         tokenizer = fitting_tokenizer([tokenizer_path], config.vocab_size)
@@ -90,21 +94,16 @@ def write(source: Checkpoint) -> list[Part]:
     tokenizer, entries = source.tokenizer, {}
     parts, size = [Part.of(tokenizer.data), CHECKSUM_START], len(tokenizer.data)
     for name, tensor in source.tensors.items():
-        offset = padded(size, ALIGNMENT)
-        layout = LAYOUTS[len(tensor.shape)]
-        entries[name] = {
-            "format": tensor.format.name,
-            "shape": tensor.shape,
-            "layout": layout,
-            "offset": offset,
-        }
+        offset, format, layout = padded(size, ALIGNMENT), tensor.format.name, LAYOUTS[len(tensor.shape)]
+        entries[name] = {"format": format, "shape": tensor.shape, "layout": layout, "offset": offset}
         parts += [Part.of(bytes(offset - size)), *kernel_order(tensor)]
         size = offset + tensor.format.nbytes(tensor.shape)
     settings = {
         key: getattr(tokenizer, key) for key in ("kind", "bos_id", "eos_id", "adds_bos", "named_tokens")
     }
     header = {
-        "config": asdict(source.config),
+        "config": (config := asdict(source.config)),
+        "family": config.pop("family"),
         "stop_ids": source.stop_ids,
         "metadata": source.metadata,
         "tokenizer": settings | {"offset": 0, "size": len(tokenizer.data)},

@@ -1,6 +1,6 @@
 """A model as its files hold it: everything described, no weight read yet."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 
 from ..errors import Error
+from ..families.assembly import tensor_shapes
 from ..model import Config
-from ..quant.formats import BLOCK, Format, Matrix, padded
+from ..quant.formats import BLOCK, Format, padded
+from ..quant.tiles import Matrix
 from ..system.files import Part
 from ..system.mapping import MappedFile
 from ..tokenizer import Tokenizer
@@ -67,12 +69,15 @@ class StoredTensor:
         return [Part((b - a) * self.row_bytes, partial(self.read, a, b)) for a, b in self.chunks()]
 
 
+type Tensors = dict[str, StoredTensor]
+
+
 @dataclass
 class Checkpoint:
     kind: str  # the file format, for people
     files: list[Path]
     config: Config
-    tensors: dict[str, StoredTensor]
+    tensors: Tensors
     tokenizer: Tokenizer
     stop_ids: list[int]
     # Not used by generation, but part of the model: it must survive a conversion.
@@ -99,19 +104,8 @@ class Checkpoint:
         return sorted({*self.stop_ids, *self.tokenizer.end_ids()})
 
 
-def tensor_shapes(config: Config) -> Iterator[tuple[str, tuple[int, ...]]]:
-    """Every tensor of a model, in the order in which the forward pass reads them."""
-    yield "token_embedding", (config.vocab_size, config.dim)
-    for index in range(config.n_layers):
-        for name, shape in config.layer_shapes().items():
-            yield f"layers.{index}.{name}", shape
-    yield "final_norm", (config.dim,)
-    if not config.tied_classifier:
-        yield "classifier", (config.vocab_size, config.dim)
-
-
-def check_tensors(config: Config, tensors: dict[str, StoredTensor], key: Callable[[str], str] = str) -> None:
-    """`key` tells what `tensors`, and so the user's file, calls the tensor that we have a name for."""
+def check_tensors(config: Config, tensors: Tensors, key: Callable[[str], str] = str) -> None:
+    """`key` turns our name for a tensor into the name that `tensors` and the user's file have."""
     unexpected = set(tensors)
     for name, shape in tensor_shapes(config):
         name, tensor = key(name), tensors.get(key(name))
@@ -127,7 +121,7 @@ def check_tensors(config: Config, tensors: dict[str, StoredTensor], key: Callabl
         raise Error(f"the tensor {min(unexpected)!r} has no place in this model")
 
 
-def tied_if_equal(config: Config, tensors: dict[str, StoredTensor]) -> Config:
+def tied_if_equal(config: Config, tensors: Tensors) -> Config:
     """Drop a classifier that only repeats the embedding."""
     a, b = tensors["token_embedding"], tensors.get("classifier")
     if b and a.format is b.format and all(np.array_equal(a.read(*c), b.read(*c)) for c in a.chunks()):

@@ -9,10 +9,11 @@ from pathlib import Path
 import numpy as np
 
 from ..errors import Error
+from ..families.assembly import layer_shapes
 from ..model import Config
 from ..progress import notice
 from ..quant.formats import F32
-from .checkpoint import Checkpoint, StoredTensor, valid_ids
+from .checkpoint import Checkpoint, StoredTensor, Tensors, valid_ids
 from .diagnose import check_size
 from .tokenizer_files import find_tokenizer
 
@@ -21,15 +22,8 @@ MAGIC = b"24ka"  # "ak42" as a little-endian integer
 
 # A file has every layer's tensor of one kind, then every layer's of the next.
 _ATTENTION, _FEED_FORWARD = ["wq", "wk", "wv", "wo"], ["w1", "w2", "w3"]
-_ORDER_0 = [
-    "token_embedding",
-    "attention_norm",
-    *_ATTENTION,
-    "ffn_norm",
-    *_FEED_FORWARD,
-    "final_norm",
-    "rope",
-]
+_LAYERS_0 = ["attention_norm", *_ATTENTION, "ffn_norm", *_FEED_FORWARD]
+_ORDER_0 = ["token_embedding", *_LAYERS_0, "final_norm", "rope"]
 _ORDER_1 = ["attention_norm", "ffn_norm", "final_norm", "token_embedding", *_ATTENTION, *_FEED_FORWARD]
 
 
@@ -46,7 +40,7 @@ def recognises(head: bytes) -> bool:
 
 def order(version: int, config: Config) -> Iterator[str]:
     for kind in (_ORDER_1 if version else _ORDER_0) + ([] if config.tied_classifier else ["classifier"]):
-        if kind in config.layer_shapes():
+        if kind in layer_shapes(config, 0):
             yield from (f"layers.{index}.{kind}" for index in range(config.n_layers))
         else:
             yield kind
@@ -54,8 +48,8 @@ def order(version: int, config: Config) -> Iterator[str]:
 
 def read(path: Path, head: bytes, tokenizer_path: Path | None) -> Checkpoint:
     version, config, group_size = _read_header(head)
-    layer_shapes, table = config.layer_shapes(), (config.vocab_size, config.dim)
-    shapes = layer_shapes | {"token_embedding": table, "final_norm": (config.dim,)}
+    in_layers, table = layer_shapes(config, 0), (config.vocab_size, config.dim)
+    shapes = in_layers | {"token_embedding": table, "final_norm": (config.dim,)}
     shapes |= {} if config.tied_classifier else {"classifier": table}
     shapes |= {} if version else {"rope": (config.seq_len, config.head_size)}  # which we compute instead
 
@@ -63,9 +57,7 @@ def read(path: Path, head: bytes, tokenizer_path: Path | None) -> Checkpoint:
     groups = {kind: group_size if len(shape) == 2 else 0 for kind, shape in shapes.items()}
     sizes = {kind: _stored_size(math.prod(shape), groups[kind]) for kind, shape in shapes.items()}
     offset = 256 if version else 28
-    total = offset + sum(
-        size * (config.n_layers if kind in layer_shapes else 1) for kind, size in sizes.items()
-    )
+    total = offset + sum(size * (config.n_layers if kind in in_layers else 1) for kind, size in sizes.items())
     hint = ": a fork's format, or a download that resumed badly"
     if version == 0 and path.stat().st_size == total + sizes["token_embedding"]:
         hint = ": the rest would be a classifier, for which the vocabulary size must be negative"
@@ -85,7 +77,7 @@ def read(path: Path, head: bytes, tokenizer_path: Path | None) -> Checkpoint:
 
 
 def checkpoint(
-    kind: str, path: Path, config: Config, tensors: dict[str, StoredTensor], tokenizer_path: Path | None
+    kind: str, path: Path, config: Config, tensors: Tensors, tokenizer_path: Path | None
 ) -> Checkpoint:
     """Add what no file of llama2.c's says."""
     names = "tokenizer.bin", f"tok{config.vocab_size}.bin", "tokenizer.model"

@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 
 from ..errors import Error
+from ..families import FAMILIES
 from ..model import Config
 from ..quant.formats import F32
 from ..system.files import Part
@@ -49,17 +50,14 @@ def write(version: int, source: Checkpoint) -> tuple[list[Part], bytes]:
 
 def _lost(source: Checkpoint) -> list[str]:
     """Where the model is not what run.c assumes."""
-    config, tokenizer = source.config, source.tokenizer
+    config, tokenizer, family = source.config, source.tokenizer, FAMILIES[source.config.family]
     template = str(source.metadata.get("chat_template") or "")
     differences = {
         f"the RoPE base {config.rope_theta:g}": config.rope_theta != 10000,
         "RoPE scaling": config.rope_scaling is not None,
-        f"the norm epsilon {config.norm_epsilon:g}": not math.isclose(
-            config.norm_epsilon, 1e-5, rel_tol=1e-6
-        ),
+        f"the norm epsilon {config.norm_epsilon:g}": abs(config.norm_epsilon - 1e-5) > 1e-11,
         f"the head size {config.head_size}": config.head_size * config.n_heads != config.dim,
-        "the q, k and v biases": config.qkv_bias,
-        "the q and k norms": config.qk_norm,
+        f"the {family.extras}": family.extras,
         "the sliding window": (config.sliding_window or config.seq_len) < config.seq_len,
         "the special token ids": (tokenizer.bos_id, tokenizer.eos_id) != (1, 2)
         or {*source.stop_ids} - {1, 2},
@@ -74,9 +72,8 @@ def _rope_table(config: Config, function: np.ufunc) -> StoredTensor:
     """Version 0 has cosines and sines. run.c only steps over them."""
 
     def read(start: int, stop: int) -> np.ndarray:
-        return function(np.outer(np.arange(start, stop, dtype=np.float32), config.rope_frequencies())).view(
-            np.uint8
-        )
+        angles = np.outer(np.arange(start, stop, dtype=np.float32), config.rope.frequencies())
+        return function(angles).view(np.uint8)
 
     return StoredTensor((config.seq_len, config.head_size // 2), F32, read)
 

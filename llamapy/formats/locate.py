@@ -2,6 +2,7 @@
 
 import os
 import re
+from functools import partial
 from pathlib import Path
 
 from ..errors import Error
@@ -13,7 +14,7 @@ from .diagnose import about, is_pickle, read_head
 from .gguf import header as gguf_header
 from .gguf import reader as gguf
 from .gguf import vocabulary as gguf_vocabulary
-from .tokenizer_files import is_tokenizer, read_tokenizer
+from .tokenizer_files import fitting_tokenizer, is_tokenizer, read_tokenizer
 
 type PathLike = str | os.PathLike[str]
 _MODEL_FILE_ENDINGS = ".bin", ".gguf", ".safetensors", ".pt", ".pth", ".model", ".json"
@@ -34,7 +35,7 @@ def open_checkpoint(
         if head.startswith(bin.MAGIC):
             return bin.read(path, head, tokenizer_path)
         if head.startswith(gguf_header.MAGIC):
-            return gguf.read(path, tokenizer_path)
+            return gguf.read(path, partial(fitting_tokenizer, [tokenizer_path]) if tokenizer_path else None)
         if llama2c.recognises(head):
             return llama2c.read(path, head, tokenizer_path)
         if path.name == "params.json" or (is_pickle(head) and pytorch.SHARD.fullmatch(path.name)):
@@ -56,7 +57,8 @@ def open_checkpoint(
 def open_draft(
     draft: PathLike, tokenizer: PathLike | None, model: Checkpoint, progress: Progress
 ) -> Checkpoint:
-    """A model to guess another's tokens. A sample of ids tells a wrong one; a few odd ones only miss."""
+    """A draft model needs the same tokenizer. Comparing a sample of the tokens is enough to check that,
+    because a draft token that means something else is only rejected."""
     source = open_checkpoint(draft, tokenizer, progress)
     for token in range(0, min(source.tokenizer.vocab_size, model.tokenizer.vocab_size), 37):
         ours, theirs = model.tokenizer.piece(token), source.tokenizer.piece(token)
@@ -106,7 +108,7 @@ def is_hub_id(name: str) -> bool:
 
 
 def _model_in(folder: Path) -> Path:
-    """The folder itself, unless what it holds is not Hugging Face's. Of two copies, that is the one."""
+    """The model file in a folder, or the folder itself if it has a Hugging Face model, which we prefer."""
     names = sorted(file.name for file in folder.iterdir())
     if "config.json" in names and any(
         re.match(r"model.*\.safetensors|pytorch_model", name) for name in names

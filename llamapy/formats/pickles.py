@@ -10,7 +10,7 @@ import numpy as np
 
 from ..errors import Error
 from ..quant.formats import BF16, F16, F32
-from .checkpoint import StoredTensor
+from .checkpoint import StoredTensor, Tensors
 from .diagnose import about, is_pickle, read_head
 
 _FORMATS = {"torch.float32": F32, "torch.float16": F16, "torch.bfloat16": BF16}
@@ -45,7 +45,7 @@ def load(path: Path) -> dict[Any, Any]:
         return content
 
 
-def stored_tensors(state: dict[Any, Any]) -> dict[str, StoredTensor]:
+def stored_tensors(state: dict[Any, Any]) -> Tensors:
     """The prefix is what `torch.compile` adds."""
     return {str(key).removeprefix("_orig_mod."): _stored(key, tensor) for key, tensor in state.items()}
 

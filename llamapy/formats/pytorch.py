@@ -8,17 +8,18 @@ from typing import Any
 import numpy as np
 
 from ..errors import Error
+from ..families import identified
 from ..graph.rope_scaling import LLAMA3_TURNS, RopeScaling
 from ..model import Config
 from ..progress import notice
 from . import llama2c, pickles
-from .checkpoint import Checkpoint, StoredTensor, tied_if_equal, valid_ids
+from .checkpoint import Checkpoint, StoredTensor, Tensors, tied_if_equal, valid_ids
 from .diagnose import about, check_present, check_settings, read_json
 from .naming import META
 from .tokenizer_files import find_tokenizer
 
 SHARD = re.compile(r"consolidated\.(\d\d)\.pth")
-# The tensors' shapes tell the sizes that the first four lead to, and dropout is for training.
+# All keys that these files may have. Some are for training, or give sizes that the tensors tell us anyway.
 _SETTINGS = {"vocab_size", "hidden_dim", "multiple_of", "ffn_dim_multiplier", "dropout", "max_batch_size"}
 _SETTINGS |= {"dim", "n_layers", "n_heads", "n_kv_heads", "head_dim", "max_seq_len", "norm_eps"}
 _SETTINGS |= {"rope_theta", "use_scaled_rope", "rope_scaling_factor", "sliding_window"}
@@ -59,9 +60,7 @@ def read_meta(folder: Path, tokenizer_path: Path | None) -> Checkpoint:
     return Checkpoint("Meta checkpoint", files, config, tensors, tokenizer, stop_ids, {"origin": "meta"})
 
 
-def _model(
-    settings: dict[str, Any], stored: dict[str, StoredTensor]
-) -> tuple[Config, dict[str, StoredTensor]]:
+def _model(settings: dict[str, Any], stored: Tensors) -> tuple[Config, Tensors]:
     def rows(name: str) -> int:
         tensor = stored.get(META.key(name))
         if tensor is None or not tensor.shape:
@@ -88,6 +87,7 @@ def _model(
             small = config.dim in (2048, 3072)  # Llama 3.2 1B and 3B, which params.json tells in no other way
             factor = given.get("rope_scaling_factor", 32.0 if small else 8.0)
             config = replace(config, rope_scaling=RopeScaling("llama3", factor, 8192, *LLAMA3_TURNS))
+    config = identified(config)
     tensors = META.to_ours(config, stored)
     return tied_if_equal(config, tensors), tensors
 
@@ -110,8 +110,8 @@ def _shards(folder: Path, count: int) -> list[Path]:
     return files
 
 
-def _shard_count(shard: dict[str, StoredTensor], settings: dict[str, Any]) -> int:
-    """The names do not tell how many shards there must be, but one's share of the heads does."""
+def _shard_count(shard: Tensors, settings: dict[str, Any]) -> int:
+    """Each shard has an equal share of the query heads, so one of them tells how many shards there are."""
     wq = shard.get(META.key("layers.0.wq"))
     if not wq or len(wq.shape) != 2:
         return 1
@@ -120,7 +120,7 @@ def _shard_count(shard: dict[str, StoredTensor], settings: dict[str, Any]) -> in
         return int(min(whole // wq.shape[0], 100))
 
 
-def _joined(shards: list[dict[str, StoredTensor]], dim: Any) -> dict[str, StoredTensor]:
+def _joined(shards: list[Tensors], dim: Any) -> Tensors:
     """Each shard has a slice of every matrix, and all of every vector."""
     shapes = [{key: (tensor.shape, tensor.format) for key, tensor in shard.items()} for shard in shards]
     if any(other != shapes[0] for other in shapes):

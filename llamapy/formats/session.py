@@ -13,8 +13,9 @@ import numpy as np
 from xxhash import xxh3_128
 
 from ..errors import Error
-from ..model import Config, TransformerWeights
-from ..quant.formats import Matrix
+from ..families.assembly import layer_shapes
+from ..model import Config
+from ..quant.tiles import Matrix, Weight
 from ..system.files import CHECKSUM, checksum_fits, sole_writer, write_atomically
 from ..system.mapping import MappedFile
 from ..system.nesting import check_nesting, parse_json
@@ -36,17 +37,16 @@ class Header:
     messages: list[Any] | None  # of a chat
 
 
-def fingerprint(config: Config, weights: TransformerWeights) -> str:
+def fingerprint(config: Config, tensors: dict[str, Weight]) -> str:
     """A hash of all that keys and values depend on. Saved sessions hold it, so it must never change."""
     numbers = [config.n_heads, config.n_kv_heads, config.sliding_window or 0, config.norm_epsilon]
-    scaling = config.rope_scaling
     # Not the frequencies themselves, whose last bits may depend on the machine.
-    numbers += [config.rope_theta, config.rope_magnitude()]
-    numbers += list(scaling.divisors(config.rope_theta, config.head_size).round(3)) if scaling else []
+    numbers += [config.rope_theta, config.rope.magnitude()]
+    numbers += list(np.array(config.rope.divisors()).round(3)) if config.rope_scaling else []
     hashed = xxh3_128(np.array(numbers, "<f4").data)
-    layers = [getattr(layer, name) for layer in weights.layers for name in sorted(config.layer_shapes())]
-    last = [weights.final_norm] if config.tied_classifier else [weights.final_norm, weights.classifier]
-    for tensor in weights.token_embedding, *layers, *last:
+    layers = [f"layers.{i}.{x}" for i in range(config.n_layers) for x in sorted(layer_shapes(config, i))]
+    last = ["final_norm"] if config.tied_classifier else ["final_norm", "classifier"]
+    for tensor in map(tensors.__getitem__, ["token_embedding", *layers, *last]):
         stored = tensor.data if isinstance(tensor, Matrix) else np.ascontiguousarray(tensor, "<f4")
         hashed.update(stored.data)
     return hashed.hexdigest()

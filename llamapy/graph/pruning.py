@@ -6,34 +6,34 @@ computing, and `keep_wanted` can move up to that point.
 
 from dataclasses import replace
 
-from .recording import Node, Tensor
+from .nodes import Add, KeepWanted, Matmul, Node, Rmsnorm, Swiglu, Tensor
 
-ROW_BY_ROW = {"rmsnorm", "matmul", "add", "swiglu"}
+ROW_BY_ROW = Rmsnorm, Matmul, Add, Swiglu
 
 
 def keep_wanted_early(nodes: list[Node]) -> list[Node]:
-    keep = next((node for node in nodes if node.operation == "keep_wanted"), None)
+    keep = next((node for node in nodes if isinstance(node, KeepWanted)), None)
     if keep is None:
         return nodes
-    last, batch = keep.inputs
-    kept = {last: keep.output}  # a tensor's wanted rows, where some reader needs no more
+    # Going backwards, find the nodes of whose output only the wanted rows are read.
+    wanted_rows = {keep.x: keep.output}
     needed_whole: set[Tensor] = set()
-    shrinking: set[Tensor] = set()
+    shrinking: set[Node] = set()
     for node in reversed(nodes):
-        if node.operation in ROW_BY_ROW and node.output in kept and node.output not in needed_whole:
-            shrinking.add(node.output)
-            kept |= {x: Tensor(x.width, wanted_only=True) for x in node.tensors if x not in kept}
+        if isinstance(node, ROW_BY_ROW) and node.output in wanted_rows and node.output not in needed_whole:
+            shrinking.add(node)
+            wanted_rows |= {x: replace(x, wanted_only=True) for x in node.tensors if x not in wanted_rows}
         elif node is not keep:
             needed_whole.update(node.tensors)
 
     pruned = []
     for node in nodes:
-        if node.output in shrinking:
-            inputs = tuple(kept[x] if isinstance(x, Tensor) else x for x in node.inputs)
-            pruned.append(replace(node, output=kept[node.output], inputs=inputs))
+        if node in shrinking:
+            shrunk = node.with_operands(lambda x: wanted_rows[x] if isinstance(x, Tensor) else x)
+            pruned.append(replace(shrunk, output=wanted_rows[node.output]))
         elif node is not keep:
             pruned.append(node)
-            if node.output in kept:
-                moved = replace(keep, output=kept[node.output], inputs=(node.output, batch))
-                pruned.append(replace(moved, name=f"{node.name}_wanted", layer=node.layer))
+            if output := wanted_rows.get(node.output):
+                name = f"{node.name}_wanted"
+                pruned.append(replace(keep, output=output, x=node.output, name=name, layer=node.layer))
     return pruned

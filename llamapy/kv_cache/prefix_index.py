@@ -31,11 +31,11 @@ class PrefixIndex:
         self._key_of: dict[int, Key] = {}
 
     def length(self, page: int) -> int:
-        """How many of a page's slots it is listed for. Those must not be overwritten."""
+        """How many of a page's slots are indexed. Those must not be overwritten."""
         return len(self._key_of.get(page, (0,))) - 1
 
     def add(self, key: Key, page: int) -> int | None:
-        """List a page. If another had the same key, that one is no longer listed, and is returned."""
+        """Index a page. If another had the same key, this one replaces it, and that one is returned."""
         self.remove(page)
         at = bisect_left(self._keys, key)
         twin = self._pages[at] if self._keys[at : at + 1] == [key] else None
@@ -52,7 +52,7 @@ class PrefixIndex:
             del self._keys[at], self._pages[at]
 
     def find(self, key: Key) -> tuple[int, int]:
-        """The most of a key's tokens that any page starts with, and that page. With 0, it means nothing."""
+        """(count, page): the page that starts with the most of a key's tokens. A count of 0 means none."""
         at = bisect_left(self._keys, key)
         if self._keys[at : at + 1] == [key]:
             return len(key) - 1, self._pages[at]

@@ -6,42 +6,37 @@ from typing import NamedTuple
 from ..backends.cpu.kv_memory import in_whole_groups
 from ..backends.cpu.machine import usable_cores, usable_memory
 from ..backends.kv_memory import page_bytes
-from ..errors import Error
+from ..convert.dtypes import choose_formats
+from ..errors import Error, whole_number
+from ..families.assembly import cache_layers
 from ..formats.checkpoint import Checkpoint
-from ..kv_cache.pages import PAGE, UNLIMITED, CacheLayer, KVCache
-from ..model import Config
+from ..kv_cache import PAGE, UNLIMITED, CacheLayer, KVCache
 from ..progress import megabytes, notice
-from ..quant.formats import F16, F32, Format
-from ..sampling.options import whole_number
+from ..quant.formats import Format
 
-SMALL_MODEL_BYTES = 2 << 20  # below this, a second thread, or a guess, costs more than it saves
+SMALL_MODEL_BYTES = 2 << 20  # below this, a second thread, or a draft, costs more than it saves
 MAX_THREADS = 1024
 IDLE_TOKENS = 8192  # kept for reuse by default. More takes memory that the user has not offered
 
 
 class Footprint(NamedTuple):
-    config: Config
-    tensors: dict[str, tuple[Format, int]]  # with their bytes
+    """What a model takes in memory."""
+
+    source: Checkpoint
+    formats: dict[str, Format]  # that its tensors get
     layers: list[CacheLayer]
 
     @classmethod
-    def of(cls, source: Checkpoint, formats: dict[str, Format]) -> Footprint:
-        tensors = {name: (formats[name], formats[name].nbytes(x.shape)) for name, x in source.tensors.items()}
-        return cls(source.config, tensors, cache_layers(source.config, formats["layers.0.wq"].name))
+    def of(cls, source: Checkpoint, quantize: str | None) -> Footprint:
+        formats = choose_formats(source, quantize)
+        return cls(source, formats, cache_layers(source.config, formats["layers.0.wq"]))
+
+    def size(self, name: str) -> int:
+        return self.formats[name].nbytes(self.source.tensors[name].shape)
 
     @property
     def weight_bytes(self) -> int:
-        return sum(size for _, size in self.tensors.values())
-
-
-def cache_layers(config: Config, weight_format: str) -> list[CacheLayer]:
-    # Halves are as precise as any narrower weights deserve, and attention reads them twice as fast.
-    dtype = "f32" if weight_format == F32.name else "f16"
-    allows_bf16 = weight_format not in (F32.name, F16.name)
-    return [
-        CacheLayer(index, config.n_kv_heads, config.head_size, dtype, config.sliding_window, allows_bf16)
-        for index in range(config.n_layers)
-    ]
+        return sum(map(self.size, self.formats))
 
 
 def choose_threads(threads: int | None, weight_bytes: int) -> int:

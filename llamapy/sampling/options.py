@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 from numbers import Integral, Real
 from typing import Any
 
-from ..errors import Error
+from ..errors import Error, whole_number
 
 MAX_LOGPROBS = 1000
 MAX_BIAS = 1e30  # of a setting: sums and products of a few still fit a float32
@@ -65,17 +65,10 @@ class Options:
 OPTION_NAMES = [field.name for field in fields(Options)]
 
 
-def whole_number(name: str, value: Any, least: int, most: int | None = None) -> int:
-    if not isinstance(value, Integral) or int(value) < least or (most is not None and int(value) > most):
-        allowed = f"from {least} up" if most is None else f"from {least} to {most}"
-        raise Error(f"{name} is {value!r:.60}, but must be a whole number {allowed}")
-    return int(value)
-
-
-def _number(name: str, value: Any, least: float, most: float) -> float:
+def _number(name: str, value: Any, low: float, high: float) -> float:
     number: Any = value
-    if not (isinstance(value, Real) and least <= number <= most):
-        raise Error(f"{name} is {value!r:.60}, but must be a number from {least:g} to {most:g}")
+    if not (isinstance(value, Real) and low <= number <= high):
+        raise Error(f"{name} is {value!r:.60}, but must be a number from {low:g} to {high:g}")
     return float(value)
 
 

@@ -4,8 +4,8 @@ import os
 
 import numpy as np
 
-from ..backends.cpu.abi import NO_TOKEN, Draw
 from ..errors import Error
+from .draw import NO_TOKEN, Draw
 from .logprobs import NOT_FINITE, Logprob, log_softmax
 from .options import Options
 from .schema import Constraint

@@ -72,7 +72,7 @@ def create_app(
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
-        model.engine.check_weights()
+        model.engine.runner.check_weights()
         return json_response({"status": "ok"})
 
     @app.get("/metrics")

@@ -3,7 +3,7 @@
 import struct
 
 from ..errors import Error
-from .base import spelled_bytes
+from .base import Tokenizer, spelled_bytes
 from .scored_bpe import ScoredBPE
 from .vocabulary import BYTE_SPELLINGS, SPECIAL, TokenType, Vocabulary
 
@@ -11,14 +11,21 @@ from .vocabulary import BYTE_SPELLINGS, SPECIAL, TokenType, Vocabulary
 _FIRST_TYPES = [TokenType.UNKNOWN, TokenType.CONTROL, TokenType.CONTROL, *[TokenType.BYTE] * 256]
 
 
-class TokenizerBin(ScoredBPE):
+class TokenizerBin(Tokenizer):
     kind = "tokenizer.bin"
     bos_id, eos_id = 1, 2
     reads_control_tokens = False
 
     def __init__(self, data: bytes) -> None:
+        super().__init__(data)
         self._pieces, self._scores = _parse(data)
-        super().__init__(data, self._pieces, self._scores)
+        self._bpe, self.vocab_size = ScoredBPE(self._pieces, self._scores, adds_space=True), len(self._pieces)
+
+    def _encode(self, text: str, control_tokens: bool) -> list[int]:
+        return self._bpe.encode(text)
+
+    def token_id(self, spelling: str) -> int | None:
+        return self._bpe.ids.get(spelling.replace("▁", " "))
 
     def piece(self, token: int) -> bytes:
         return b"" if token in (self.bos_id, self.eos_id) else spelled_bytes(self._pieces[token])
@@ -57,11 +64,8 @@ def serialize(vocabulary: Vocabulary) -> bytes:
     """Raises `Error` with what the file would lose."""
     if vocabulary.scores is None:
         raise Error("a byte-level tokenizer")
-    if (
-        vocabulary.spellings[3:259] != BYTE_SPELLINGS
-        or not all(vocabulary.spellings)
-        or not vocabulary.adds_space
-    ):
+    spellings = vocabulary.spellings
+    if spellings[3:259] != BYTE_SPELLINGS or not all(spellings) or not vocabulary.adds_space:
         raise Error("a tokenizer unlike Llama 2's in its bytes or its leading space")
     if added := [spelling for spelling, token in vocabulary.ids(*SPECIAL).items() if token > 2]:
         raise Error(f"the special token {added[0]!r}")

@@ -5,14 +5,13 @@ from collections.abc import Iterable
 
 from ..errors import Error
 from ..system.nesting import parse_json
-from .base import any_of, spelled_bytes
+from .base import Tokenizer, any_of, spelled_bytes
 from .scored_bpe import ScoredBPE
 from .vocabulary import SPECIAL, TokenType, Vocabulary
 
 
-class TypedBPE(ScoredBPE):
-    """Special tokens are found first. Each text between them is encoded on its own, as
-    llama.cpp does."""
+class TypedBPE(Tokenizer):
+    """Special tokens are found first. Each text between them is encoded on its own, as llama.cpp does."""
 
     kind = "vocabulary.json"
 
@@ -25,9 +24,10 @@ class TypedBPE(ScoredBPE):
             raise Error("the tokenizer's scores are damaged")
         if not all(type(kind) is int and 0 <= kind <= TokenType.BYTE for kind in vocabulary.types):
             raise Error("the tokenizer's token types are damaged")
-        super().__init__(data, pieces, scores)
-        self._ids |= {pieces[token]: token for token in vocabulary.ids(TokenType.NORMAL).values()}
-        self.adds_space = vocabulary.adds_space
+        super().__init__(data)
+        self.bpe = ScoredBPE(pieces, scores, vocabulary.adds_space)
+        self.bpe.ids |= {pieces[token]: token for token in vocabulary.ids(TokenType.NORMAL).values()}
+        self.adds_space, self.vocab_size = vocabulary.adds_space, len(pieces)
         self._special = vocabulary.ids(*SPECIAL)
         self._finders = {True: any_of(self._special), False: any_of(vocabulary.ids(TokenType.ADDED))}
 
@@ -39,8 +39,11 @@ class TypedBPE(ScoredBPE):
     def _encode(self, text: str, control_tokens: bool) -> list[int]:
         tokens = []
         for index, part in enumerate(self._finders[control_tokens].split(text)):
-            tokens += [self._special[part]] if index % 2 else super()._encode(part.replace("▁", " "), False)
+            tokens += [self._special[part]] if index % 2 else self.bpe.encode(part.replace("▁", " "))
         return tokens
+
+    def token_id(self, spelling: str) -> int | None:
+        return self.bpe.ids.get(spelling.replace("▁", " "))
 
     def _special_ids(self) -> Iterable[int]:
         return self._special.values()

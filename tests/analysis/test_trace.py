@@ -76,7 +76,7 @@ def test_nodes_attention_and_predictions_match_transformers(tmp_path, family):
 
 def test_a_trace_is_lazy_and_its_arrays_are_the_callers(tiny, monkeypatch):
     model = llamapy.load(tiny)
-    monkeypatch.setattr("llamapy.engine.loop.forward", None)  # the graph is not recorded again
+    monkeypatch.setattr("llamapy.engine.runner.record_graph", None)  # the graph is not recorded again
     kept = list(model.trace("the fox"))
     trace, runs = model.trace("the fox"), []
     run = trace._stepper.run

@@ -11,8 +11,8 @@ from playwright.sync_api import expect, sync_playwright
 from support import build_hf_model, llamapy_command, prose, without_checksum
 
 import llamapy
-from llamapy.analysis.views.trace_facts import MAX_TOKENS
 from llamapy.cli import main
+from llamapy.cli.trace import MAX_TOKENS
 
 MARKUP = [
     "</script><script>window.ran=1</script>",
@@ -92,7 +92,8 @@ def test_the_page_shows_what_the_trace_computed(browser, tmp_path, tiny):
         for _ in range(3):
             page.click("#next")
         expect(page.locator("#operation-name")).to_have_text("layers.0.wq: matmul")
-        expect(page.locator("#source [aria-current=true]")).to_contain_text("layer.wq")
+        expect(page.locator("#source [aria-current=true]")).to_contain_text("self.wq")
+        expect(page.locator("#formula")).to_contain_text("x @ weight.T")
         shown = page.locator("#row-values").inner_text().split(": ")[1].split(", ")[:5]
         assert list(map(float, shown)) == pytest.approx(arrays["layers.0.wq"][-1, :5], rel=0.01)
 

@@ -16,15 +16,19 @@ from support import normal, random_matrix
 
 from llamapy.backends.cuda import backend, lowering, primitives
 from llamapy.backends.fusing import count_readers
-from llamapy.graph.recording import Graph
-from llamapy.kv_cache.pages import Batch, CacheLayer, KVCache
+from llamapy.graph import Graph
+from llamapy.graph.nodes import PerStep
+from llamapy.kv_cache import Batch, CacheLayer, KVCache
 
 
-def every_operation(format, cache, batch):
+def every_operation(format, cache):
     g, (weight, _) = Graph(), random_matrix(format, 32, 32)
-    x, rotations = g.matmul(g.embed(weight, batch), weight), g.rotations(normal(8), 1, batch)
+    x, rotations = (
+        g.matmul(g.embed(weight, PerStep.tokens), weight),
+        g.rotations(normal(8), 1, PerStep.positions),
+    )
     x = g.rope(g.rmsnorm(g.rmsnorm(x, normal(32), 1e-5), normal(16), 1e-5), rotations)
-    g.keep_wanted(g.add(x, g.swiglu(x, g.attention(x, x, x, cache.layers[0], batch))), batch)
+    g.keep_wanted(g.add(x, g.swiglu(x, g.attention(x, x, x, cache.layers[0]))), PerStep.wanted)
     return g.nodes
 
 
@@ -42,11 +46,13 @@ def launches():
     for format in backend.FORMATS:
         gpu, batch = backend.Gpu(), Batch(64)
         cache = KVCache([CacheLayer(0, 2, 16, "f32" if format.name == "f32" else "f16")], 4)
-        nodes = every_operation(format, cache, batch)
+        nodes = every_operation(format, cache)
         loaded = gpu.load([nodes := gpu.optimized(nodes, count_readers(nodes))], batch, cache)
         for count in range(1, 65):
             loaded._step.tokens = loaded._step.wanted = count
-            list(lowering.Lowering(loaded._memory, loaded.pages, loaded._step, None, print).launches(nodes))
+            list(
+                lowering.Lowering(loaded._memory, loaded.kv_memory, loaded._step, None, print).launches(nodes)
+            )
     return found
 
 

@@ -1,4 +1,4 @@
-"""The CUDA back end against NumPy and the CPU: in numba's simulator, or with `--gpu` on a real one.
+"""The CUDA back end against the reference and the CPU: in numba's simulator, or with `--gpu` on a real one.
 
 The simulator starts a Python thread for each of the GPU's, so it gets only the smallest sizes.
 """
@@ -25,19 +25,23 @@ from support import (
     random_matrix,
     random_tokens,
     reference_logits,
-    rounded_to_int8,
 )
 
 import llamapy
-from llamapy.backends.cpu.backend import Cpu, CpuBackend
-from llamapy.backends.cpu.step import blank_batch
+from llamapy.backends.cpu.backend import Cpu
 from llamapy.backends.executor import Executor
 from llamapy.backends.kv_memory import page_bytes
+from llamapy.backends.numpy_backend import Numpy
+from llamapy.backends.reference import matmul
 from llamapy.backends.splitting import Placement
-from llamapy.graph.recording import Graph
-from llamapy.kv_cache.pages import Batch, CacheLayer, KVCache, Sequence, pages_for
-from llamapy.loading.devices import open_gpu
+from llamapy.graph import Graph
+from llamapy.graph.nodes import PerStep
+from llamapy.kv_cache import CacheLayer, pages_for
+from llamapy.kv_cache.pages import lone_batch
+from llamapy.loading.devices import open_device
 from llamapy.quant.formats import FORMATS
+from llamapy.quant.reference import rounded_to_int8
+from llamapy.quant.tiles import NamedArray
 
 SIMULATED = os.environ["NUMBA_ENABLE_CUDASIM"] == "1"
 NAMES = ["f32", "f16", "bf16", "q8_0", "q4_0"]
@@ -72,19 +76,14 @@ def small(tmp_path_factory):
     return build_hf_model(tmp_path_factory.mktemp("small"), **SMALL)
 
 
-def compute(define, *inputs, layer=None, tokens=None, on_cpu=False):
-    """`define(graph, batch, *tensors)` on arrays, all on one device."""
-    count = len(inputs[0])
-    cache, sequence = (
-        KVCache([layer or CacheLayer(0, 1, 2, "f32")], pages_for(count)),
-        Sequence(tokens or [0] * count),
-    )
-    graph, batch = Graph(), Batch.of(sequence)
-    cache.reserve(sequence, count)
-    result = define(graph, batch, *(graph.input(np.ascontiguousarray(x, np.float32)) for x in inputs))
-    if on_cpu:
-        return CpuBackend.for_graph(graph, result, batch, cache).run()
-    executor = Executor(graph, result, batch, cache, Placement([open_gpu("cuda", None).gpu, Cpu(1)], {}))
+def compute(define, *inputs, layer=None, tokens=None, reference=False):
+    """`define(graph, *tensors)` on arrays, all on the GPU, or else by the NumPy definitions."""
+    graph, (batch, cache) = Graph(), lone_batch(tokens or [0] * len(inputs[0]), layer and [layer])
+    cache.limit = pages_for(batch.capacity)
+    define(graph, *(graph.input(np.ascontiguousarray(x, np.float32)) for x in inputs))
+    if reference:
+        return Executor(graph.nodes, batch, cache, Placement(Numpy())).run()
+    executor = Executor(graph.nodes, batch, cache, Placement(Cpu(1), open_device("cuda", None).gpu))
     assert [(split.device.name, len(split.nodes)) for split in executor.splits][1:] == [("cpu", 1)]
     values = executor.run().copy()
     if not SIMULATED:  # the second run is the CUDA graph's
@@ -104,9 +103,11 @@ def without_simulator(**variables):
 
 
 def test_every_kernel_compiles_to_ptx():
+    search_path = os.pathsep.join([str(ROOT / "tests"), *sys.path])
+
     def compile_for(capability):
         command = [sys.executable, ROOT / "tests/backends/compile_cuda.py", capability]
-        return json.loads(subprocess.check_output(command, env=without_simulator()))
+        return json.loads(subprocess.check_output(command, env=without_simulator(PYTHONPATH=search_path)))
 
     sources = "".join(path.read_text() for path in (ROOT / "llamapy/backends/cuda/kernels").glob("*.py"))
     with ThreadPoolExecutor() as pool:
@@ -130,10 +131,9 @@ def check_matmul(name, tokens, rows, columns):
     )
     x[0] *= 1e6  # more than float16 holds
     decoded = tokens <= MAX_DECODED
-    expected = (rounded_to_int8(x) if decoded and weight.format.quantized else x) @ values.T.astype(
-        float
-    ) + bias
-    result = compute(lambda g, _, x: g.matmul(x, weight, bias), x)
+    rounded = rounded_to_int8(x) if decoded and weight.format.quantized else x
+    expected = matmul(rounded, values.astype(float), bias)
+    result = compute(lambda g, x: g.matmul(x, weight, bias), x)
     error = np.abs(result - expected) / np.linalg.norm(x, axis=1, keepdims=True)
     assert error.max() < (2e-5 if decoded or name == "f32" else 2e-3)
 
@@ -144,7 +144,7 @@ def test_matmul_and_embed(name, monkeypatch):
     check_matmul(name, 1, 33, 70)
     check_matmul(name, 3, 70, 40)
     weight, values = random_matrix(FORMATS[name], 70, 40)
-    embedded = compute(lambda g, batch, _: g.embed(weight, batch), normal(2, 1), tokens=[69, 5])
+    embedded = compute(lambda g, _: g.embed(weight, PerStep.tokens), normal(2, 1), tokens=[69, 5])
     np.testing.assert_array_equal(embedded, values[[69, 5]])
 
 
@@ -163,29 +163,29 @@ def test_matmul_at_real_sizes(name):
 @pytest.mark.parametrize(
     "define",
     [
-        lambda g, _, a, b: g.add(a, b),
-        lambda g, _, a, b: g.swiglu(g.add(a, a), b),
-        lambda g, _, a, b: g.rmsnorm(a, normal(72), 1e-5),
-        lambda g, _, a, b: g.rmsnorm(a, normal(12), 1e-5),
-        lambda g, batch, a, b: g.rope(a, g.rotations(normal(6), 1.3, batch)),
+        lambda g, a, b: g.add(a, b),
+        lambda g, a, b: g.swiglu(g.add(a, a), b),
+        lambda g, a, b: g.rmsnorm(a, normal(72), 1e-5),
+        lambda g, a, b: g.rmsnorm(a, normal(12), 1e-5),
+        lambda g, a, b: g.rope(a, g.rotations(normal(6), 1.3, PerStep.positions)),
     ],
     ids=["add", "swiglu", "rmsnorm", "rmsnorm of heads", "rope"],
 )
 def test_an_operation_on_its_own(define):
     inputs = normal(2, 72) * [[1], [500]], normal(2, 72, seed=1)
-    np.testing.assert_allclose(compute(define, *inputs), compute(define, *inputs, on_cpu=True), 1e-4, 1e-4)
+    np.testing.assert_allclose(compute(define, *inputs), compute(define, *inputs, reference=True), 1e-4, 1e-4)
 
 
 def test_attention_without_rope_and_with_heads_of_two_warps():
     layer = CacheLayer(0, 1, 40, "f32")
     arguments = (
-        lambda g, batch, *qkv: g.attention(*qkv, layer, batch),
+        lambda g, *qkv: g.attention(*qkv, layer),
         normal(3, 80),
         normal(3, 40),
         normal(3, 40, seed=1),
     )
     np.testing.assert_allclose(
-        compute(*arguments, layer=layer), compute(*arguments, layer=layer, on_cpu=True), atol=1e-5
+        compute(*arguments, layer=layer), compute(*arguments, layer=layer, reference=True), atol=1e-5
     )
 
 
@@ -194,7 +194,7 @@ def test_attention_without_rope_and_with_heads_of_two_warps():
 def test_a_nan_is_not_rounded_away_and_stays_in_its_row(tokens):
     x, (weight, _) = normal(tokens, 32), random_matrix(FORMATS["q8_0"], 5, 32)
     x[1, 9] = np.nan
-    result = compute(lambda g, _, x: g.matmul(x, weight), x)
+    result = compute(lambda g, x: g.matmul(x, weight), x)
     assert np.isnan(result).tolist() == [[row == 1] * 5 for row in range(tokens)]
 
 
@@ -203,7 +203,7 @@ def test_a_nan_is_not_rounded_away_and_stays_in_its_row(tokens):
 def test_what_the_cache_cannot_hold_shows_from_its_token_on(which, bad):
     layer, qkv = CacheLayer(0, 1, 12, "f16"), [normal(3, 12, seed=seed) for seed in range(3)]
     qkv[which][1, 5] = bad
-    result = compute(lambda g, batch, *qkv: g.attention(*qkv, layer, batch), *qkv, layer=layer)
+    result = compute(lambda g, *qkv: g.attention(*qkv, layer), *qkv, layer=layer)
     assert np.isnan(result).tolist() == [[row >= 1] * 12 for row in range(3)]
 
 
@@ -213,8 +213,8 @@ def test_a_block_s_threads_share_an_array_whenever_they_are_switched(monkeypatch
 
     new_array = simulated._new_array
     monkeypatch.setattr(simulated, "_new_array", lambda *shape: time.sleep(0.02) or new_array(*shape))
-    arguments = lambda g, _, a: g.rmsnorm(a, normal(72), 1e-5), normal(2, 72)
-    np.testing.assert_allclose(compute(*arguments), compute(*arguments, on_cpu=True), 1e-4, 1e-4)
+    arguments = lambda g, a: g.rmsnorm(a, normal(72), 1e-5), normal(2, 72)
+    np.testing.assert_allclose(compute(*arguments), compute(*arguments, reference=True), 1e-4, 1e-4)
 
 
 @pytest.mark.parametrize("layers", [1, 2])
@@ -246,10 +246,10 @@ def test_a_session_goes_from_the_cpu_to_the_gpu_and_back(tmp_path, monkeypatch, 
 
 def test_a_format_without_a_kernel_falls_back_to_the_cpu():
     (weight, values), x, g = random_matrix(FORMATS["q5_0"], 8, 32), normal(1, 32), Graph()
-    product = g.matmul(g.input(x), weight)
-    result, gpu = g.rmsnorm(product, norm := np.ones(8), 0), open_gpu("cuda", None).gpu
-    placement = Placement([gpu, Cpu(1)], {id(weight): gpu, id(norm): gpu})
-    executor = Executor(g, result, *blank_batch(1), placement)
+    norm = np.ones(8).view(NamedArray)
+    norm.name = "norm"
+    g.rmsnorm(g.matmul(g.input(x), weight), norm, 0)
+    executor = Executor(g.nodes, *lone_batch([0]), Placement(Cpu(1), open_device("cuda", None).gpu))
     assert [split.device.name for split in executor.splits] == ["cuda", "cpu", "cuda", "cpu"]
     expected = rounded_to_int8(x) @ values.T
     np.testing.assert_allclose(executor.run(), expected / np.sqrt((expected**2).mean()), atol=1e-4)
@@ -329,7 +329,7 @@ def test_stories_gives_the_cpus_text_alone_and_in_a_batch(data):
 
 @on_a_gpu
 def test_closing_gives_the_memory_back(small):
-    gpu = open_gpu("cuda", None).gpu
+    gpu = open_device("cuda", None).gpu
     model = llamapy.load(small, device="cuda", cache_memory="256MB")
     model.generate([1], 3)
     before = gpu.free_bytes()

@@ -9,12 +9,12 @@ import sys
 import gguf
 import numpy as np
 import pytest
-from support import rounded_to_int8
 
 from llamapy.backends.cpu import ladder
 from llamapy.backends.cpu.ladder import RUNGS, Ladder, random_problem
 from llamapy.backends.cpu.target import current_target
 from llamapy.cli import main
+from llamapy.quant.reference import rounded_to_int8
 
 ASSEMBLY = """
 import sys

@@ -16,8 +16,9 @@ from llamapy.backends.kv_memory import page_bytes
 from llamapy.backends.splitting import Placement
 from llamapy.cli import main
 from llamapy.jobs.cluster import share_out
-from llamapy.loading.devices import GpuRequest
-from llamapy.quant.formats import FORMATS, Matrix
+from llamapy.loading.devices import DeviceChoice
+from llamapy.quant.formats import FORMATS
+from llamapy.quant.tiles import Matrix
 
 LAYERS = 3
 OPERATIONS = ["embed", "rotations", "rmsnorm", "matmul", "rope", "attention", "add", "swiglu", "keep_wanted"]
@@ -39,7 +40,7 @@ class Other(Cpu):
         return self.free
 
     def supports(self, node):
-        formats = [x.format.name for x in node.inputs if isinstance(x, Matrix)]
+        formats = [x.format.name for x in node.weights if isinstance(x, Matrix)]
         return self.lacks not in (node.operation, *formats)
 
 
@@ -54,18 +55,17 @@ def offer(monkeypatch):
     """Makes a device the one that `device="cuda"` opens."""
 
     def offer(device):
-        for module in "llamapy.api", "llamapy.cli.info":
-            monkeypatch.setattr(
-                f"{module}.open_gpu",
-                lambda name, layers: GpuRequest(device, layers) if name == "cuda" else None,
-            )
+        def open_device(name, layers):
+            return DeviceChoice(name, device if name == "cuda" else None, layers)
+
+        monkeypatch.setattr("llamapy.loading.plan.open_device", open_device)
 
     offer(Other())
     return offer
 
 
 def splits_and_copies(model):
-    splits = model.engine.backend.splits
+    splits = model.engine.runner.executor.splits
     copies = sum(node.operation == "receive" for split in splits for node in split.nodes)
     return [split.device.name for split in splits], copies
 
@@ -114,7 +114,7 @@ def test_a_cut_before_any_node_changes_no_bit(folder, offer, monkeypatch):
     for cut in range(1, len(plain.graph.nodes) + 1):  # pruning adds one
 
         def choose(self, nodes, cut=cut):
-            return [self.devices[index >= cut] for index in range(len(nodes))]
+            return [self.host if index >= cut else self.gpu for index in range(len(nodes))]
 
         monkeypatch.setattr(Placement, "_choose", choose)
         with llamapy.load(folder, quantize="q8_0", device="cuda") as model:
@@ -129,7 +129,9 @@ def test_nodes_strewn_over_three_devices_change_no_bit(folder, offer, monkeypatc
         random.Random(seed),
         Other(),
     )
-    monkeypatch.setattr(Placement, "_choose", lambda self, x: rng.choices([third, *self.devices], k=len(x)))
+    monkeypatch.setattr(
+        Placement, "_choose", lambda self, x: rng.choices([third, self.gpu, self.host], k=len(x))
+    )
     with llamapy.load(folder, quantize="q8_0", device="cuda") as model:
         np.testing.assert_array_equal(mixed_steps(model, 40), expected)
 
@@ -139,7 +141,7 @@ def test_pages_live_where_their_layer_attends(folder, offer, lacks, expected):
     offer(Other(lacks=lacks))
     model = llamapy.load(folder, device="cuda", gpu_layers=2)
     model.logits([1, 2, 3])
-    shares = model.engine.backend.pages._shares
+    shares = model.engine.runner.executor.kv_memory._shares
     assert [[layer.index for layer in share.layers] for share in shares] == expected
     assert [share._pages[0].nbytes for share in shares] == [page_bytes(share.layers) for share in shares]
 
@@ -190,7 +192,7 @@ def test_the_options(folder, offer, notices):
 
 def test_bad_options_are_refused_before_the_model_is_looked_for(tiny):
     for options, message in [
-        ({"device": "gpu"}, "must be 'cpu' or 'cuda'"),
+        ({"device": "gpu"}, "must be 'cpu', 'cuda' or 'numpy'"),
         ({"device": "cuda", "gpu_layers": -1}, "gpu_layers"),
         ({"device": "cuda", "gpu_layers": "all"}, "gpu_layers"),
         ({"gpu_layers": 2}, "add --device cuda"),

@@ -17,6 +17,8 @@ from llamapy.calibration.sweep import Outline, Sweep
 from llamapy.cli import main
 from llamapy.convert.dtypes import choose_formats, converted, encode
 from llamapy.formats.locate import open_checkpoint
+from llamapy.loading.devices import DeviceChoice
+from llamapy.loading.plan import LoadPlan
 from llamapy.progress import no_progress
 from llamapy.quant.formats import Q4_0
 
@@ -32,7 +34,7 @@ def checkpoint(path, dtype=None):
 
 
 def model_of(source):
-    return Model([source], None, None, None, False, None, no_progress)
+    return Model(LoadPlan([source], DeviceChoice(), speculate=False))
 
 
 def calibrate(source, output, **options):

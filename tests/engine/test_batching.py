@@ -162,10 +162,10 @@ def test_ctrl_c_anywhere_in_the_bookkeeping_leaves_nothing_wrong(tiny):
     model, prefix = load_with_pages(tiny, 6, threads=1), random_tokens(40)
     prompts, options = [[*prefix, 1], [*prefix, 2, 3], random_tokens(90, seed=1)], SEEDED | {"max_tokens": 8}
     expected = [cold(model, prompt, **options) for prompt in prompts]
-    files = {"kv_cache.py", "prefix_index.py", "batching.py", "pages.py", "step.py", "request.py"}
+    files = {"batch", "pages", "prefix_index", "scheduler", "kv_memory", "step", "request"}
 
     def interrupt(frame, event, argument):
-        if Path(frame.f_code.co_filename).name in files and frame.f_code.co_name != "cancel":
+        if Path(frame.f_code.co_filename).stem in files and frame.f_code.co_name != "cancel":
             if event == "line" and next(lines) == moment:
                 raise KeyboardInterrupt
             return interrupt
@@ -194,11 +194,11 @@ def test_options_from_an_iterator_apply_to_every_prompt(tiny_chat):
 
 def test_a_salt_shares_whole_pages_and_only_with_its_own(tiny, monkeypatch):
     monkeypatch.setattr(
-        "llamapy.engine.speculation.DraftCost._update", lambda price: setattr(price, "min_chance", 0)
+        "llamapy.engine.speculation.DraftCost._update", lambda cost: setattr(cost, "min_chance", 0)
     )
     model, prompt = llamapy.load(tiny, draft=tiny), random_tokens(90)
-    alone, draft_steps, forward = model.generate(prompt, **SEEDED), [], model._draft.backend.run
-    model._draft.backend.run = lambda: draft_steps.append(model._draft._batch.chunks[0].start) or forward()
+    alone, draft_steps, forward = model.generate(prompt, **SEEDED), [], model._drafts[0].forward
+    model._drafts[0].forward = lambda chunks: draft_steps.append(chunks[0].start) or forward(chunks)
     for salt, cached in ("a", 0), ("a", 64), ("b", 0), ("", 0), ("", 64), (None, 89):
         draft_steps.clear()
         done = model.generate(prompt, **SEEDED, cache_salt=salt)

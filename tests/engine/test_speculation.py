@@ -1,4 +1,4 @@
-"""Guesses change how many steps a text takes, and nothing else."""
+"""Drafts change how many steps a text takes, and nothing else."""
 
 import itertools
 import random
@@ -17,7 +17,7 @@ EXACT = {"max_tokens": 60, "seed": 3, "ignore_eos": True, "logprobs": 0}
 
 
 @pytest.fixture(autouse=True)
-def guess_whatever_the_clock_says(monkeypatch):
+def draft_whatever_the_clock_says(monkeypatch):
     monkeypatch.setattr(speculation.DraftCost, "add", lambda *_: None)
     monkeypatch.setattr(speculation, "EXTRA_TOKEN", 0.03)
     monkeypatch.setattr("llamapy.api.SMALL_MODEL_BYTES", 0)
@@ -54,7 +54,7 @@ def test_the_tokens_are_those_of_plain_decoding(tiny, stranger, draft, options):
         assert any(1 < length < 16 for step in steps[1:] for length in step)
 
 
-def test_wrong_guesses_never_reach_the_prefix_cache(tiny, stranger):
+def test_rejected_drafts_never_reach_the_prefix_cache(tiny, stranger):
     model, plain = llamapy.load(tiny, draft=stranger), llamapy.load(tiny, speculate=False)
     text = [5, 6, *model.generate([5, 6], **EXACT).tokens]
     for length in range(3, len(text)):
@@ -63,7 +63,7 @@ def test_wrong_guesses_never_reach_the_prefix_cache(tiny, stranger):
         assert again.cached_tokens == length - 1
 
 
-def test_a_right_guess_saves_a_step_and_none_passes_a_limit(tiny):
+def test_an_accepted_token_saves_a_step_and_none_passes_a_limit(tiny):
     model = llamapy.load(tiny, draft=tiny, context=100)
     steps = record_steps(model)
     assert len(model.generate([5], None, 0, ignore_eos=True).tokens) == 100
@@ -77,7 +77,7 @@ def test_a_right_guess_saves_a_step_and_none_passes_a_limit(tiny):
 
 
 @pytest.mark.parametrize("draft", [False, True])
-def test_guessing_backs_off_where_it_misses(tiny, stranger, draft, monkeypatch):
+def test_drafting_backs_off_where_it_misses(tiny, stranger, draft, monkeypatch):
     monkeypatch.setattr(speculation, "EXTRA_TOKEN", 0.12)
     model = llamapy.load(tiny, draft=stranger if draft else None)
     steps = record_steps(model)
@@ -114,9 +114,8 @@ def test_requests_come_and_go_in_a_small_cache(request, source, seed):
     for stream, prompt, options in started:
         assert stream.result() == plain.generate(prompt, **options)
     assert model.cache.used_pages == 0
-    if model._draft:
-        model.generate([5], 1)
-        assert not model._draft.cache.sequences
+    model.generate([5], 1)
+    assert not any(draft.cache.sequences for draft in model._drafts)
 
 
 @pytest.mark.parametrize("draft", [False, True])
@@ -126,7 +125,7 @@ def test_ctrl_c_anywhere_leaves_nothing_wrong(tiny, draft):
     expected = llamapy.load(tiny, speculate=False).generate(prompt, **options)
 
     def interrupt(frame, event, argument):
-        if Path(frame.f_code.co_filename).name in ("guessers.py", "speculation.py"):
+        if Path(frame.f_code.co_filename).name in ("drafters.py", "speculation.py"):
             if event == "line" and next(lines) == moment:
                 raise KeyboardInterrupt
             return interrupt
@@ -148,22 +147,22 @@ def test_lookup_copies_and_goes_on_after_an_edit():
     source[20] = source[61] = source[150] = 7  # so the token after the edit is no guide on its own
     lookup, tokens = PromptLookup(), [*source, 0x120000]
     for token in [*source[:60], 1, 7]:
-        lookup.guess(tokens, 8, 0.2)
+        lookup.propose(tokens, 8, 0.2)
         tokens.append(token)
         if len(tokens) == 201 + 40:
-            assert lookup.guess(tokens, 8, 0.2) == source[40:48]
-    assert lookup.guess(tokens, 2, 0.01) == source[62:64]
-    assert PromptLookup().guess([1, 2] * 20, 5, 0.2) == [1, 2, 1, 2, 1]
-    assert PromptLookup().guess([1], 5, 0.01) == []
+            assert lookup.propose(tokens, 8, 0.2) == source[40:48]
+    assert lookup.propose(tokens, 2, 0.01) == source[62:64]
+    assert PromptLookup().propose([1, 2] * 20, 5, 0.2) == [1, 2, 1, 2, 1]
+    assert PromptLookup().propose([1], 5, 0.01) == []
 
 
-def test_the_price_of_a_guess_is_measured(monkeypatch):
+def test_the_cost_of_a_draft_token_is_measured(monkeypatch):
     monkeypatch.undo()
     cheap, dear = speculation.DraftCost(1), speculation.DraftCost(1)
-    for price, seconds in (cheap, 1.2), (dear, 4.0):
+    for cost, seconds in (cheap, 1.2), (dear, 4.0):
         for hiccup in [0, 0, 50, 0, 0] * 3:
-            price.add(0, 1.0)
-            price.add(4, seconds + hiccup)
+            cost.add(0, 1.0)
+            cost.add(4, seconds + hiccup)
     assert cheap.min_chance < 0.15 < 0.8 < dear.min_chance
 
 

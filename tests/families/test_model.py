@@ -12,6 +12,7 @@ import llamapy
 from llamapy import Entry
 from llamapy.formats.targets import DTYPES
 from llamapy.graph.rope_scaling import LLAMA3_TURNS, RopeScaling
+from llamapy.model import RopeConfig
 
 
 def load_as(source, dtype, folder, **options):
@@ -80,10 +81,11 @@ def test_rope_is_found_where_transformers_4_puts_it(tmp_path, family):
 @pytest.mark.parametrize("head_size", [8, 12, 64, 128])
 @pytest.mark.parametrize(("factor", "length"), [(8.0, 8192), (32.0, 8192), (8.0, 32), (4.0, 100)])
 def test_llama_3_s_rule_is_recovered_from_gguf_s_table(head_size, factor, length):
-    divisors = RopeScaling("llama3", factor, length, *LLAMA3_TURNS).divisors(5e5, head_size)
-    recovered = RopeScaling.from_table(divisors.astype(np.float32), 5e5, 1.0)
+    rope = 5e5, RopeConfig(5e5, head_size).unscaled()
+    divisors = RopeScaling("llama3", factor, length, *LLAMA3_TURNS).divisors(*rope)
+    recovered = RopeScaling("table", table=tuple(divisors.astype(np.float32).tolist())).as_rule(*rope)
     assert (recovered.kind, recovered.factor) == ("llama3", factor)
-    np.testing.assert_allclose(recovered.divisors(5e5, head_size), divisors, rtol=1e-6)
+    np.testing.assert_allclose(recovered.divisors(*rope), divisors, rtol=1e-6)
 
 
 def test_qwen_s_window_counts_only_when_it_is_turned_on(tmp_path):

@@ -10,15 +10,16 @@ from support import build_hf_model
 
 from llamapy import Error
 from llamapy.backends.cpu.backend import Cpu, CpuBackend
-from llamapy.backends.cpu.step import blank_batch
-from llamapy.backends.cpu.stepper import Stepper
-from llamapy.backends.executor import Executor
+from llamapy.backends.executor import Executor, Stepper
 from llamapy.backends.splitting import Placement
 from llamapy.cli import main
 from llamapy.convert.dtypes import matrix_of
-from llamapy.graph.recording import Graph, Node, Tensor
+from llamapy.graph import Graph
+from llamapy.graph.nodes import Input, Matmul, PerStep, Tensor
+from llamapy.kv_cache.pages import lone_batch
 from llamapy.planner import plan_buffers
-from llamapy.quant.formats import F32, Q8_0, Matrix
+from llamapy.quant.formats import F32, Q8_0
+from llamapy.quant.tiles import Matrix
 
 
 def test_shapes_are_checked_when_recording():
@@ -35,19 +36,19 @@ def test_no_tensor_is_overwritten_before_its_last_use(seed):
     rng, nodes = random.Random(seed), []
     for _ in range(60):
         inputs = [node.output for node in rng.sample(nodes[-8:], min(len(nodes), rng.randrange(4)))]
-        nodes.append(Node("any", Tensor(max(rng.randint(-20, 200), 0)), tuple(inputs)))
+        nodes.append(Matmul(Tensor(max(rng.randint(-20, 200), 0)), *[*inputs, None, None, None][:3]))
     plan = plan_buffers(nodes)
     memory = [None] * plan.size
     for node in nodes:
         assert len(plan.places[node.output]) >= node.output.width
         for index in plan.places[node.output]:
             memory[index] = node.output
-        assert all(memory[index] is x for x in node.inputs for index in plan.places[x])
+        assert all(memory[index] is x for x in node.tensors for index in plan.places[x])
 
 
 def test_a_chain_needs_two_buffers_however_long():
     graph, x = Graph(), Tensor(64)
-    graph.nodes.append(Node("input", x, ()))
+    graph.nodes.append(Input(x, None))
     for _ in range(100):
         x = graph.add(x, x)
     assert plan_buffers(graph.nodes).size == 128
@@ -69,9 +70,9 @@ def test_an_input_is_checked_and_read_afresh_at_each_run():
 @pytest.mark.parametrize("seed", range(40))
 def test_pruning_and_fusing_change_no_bit_of_a_random_graph(seed):
     rng, numbers, g = random.Random(seed), np.random.default_rng(seed), Graph()
-    batch, cache = blank_batch(9)
+    batch, cache = lone_batch([0] * 9)
     tensors = [g.input(numbers.standard_normal((9, 40), np.float32))]
-    rotations = g.rotations(np.ones(4, np.float32), 1, batch)
+    rotations = g.rotations(np.ones(4, np.float32), 1, PerStep.positions)
     operations = [
         g.add,
         g.swiglu,
@@ -82,14 +83,14 @@ def test_pruning_and_fusing_change_no_bit_of_a_random_graph(seed):
     ]
     for _ in range(rng.randrange(12)):
         tensors.append(rng.choice(operations)(*rng.choices(tensors[-3:], k=2)))
-    result = g.keep_wanted(tensors[-1], batch)
+    result = g.keep_wanted(tensors[-1], PerStep.wanted)
 
-    stepper = Stepper(g, batch, cache, 1)
+    stepper = Stepper(g.nodes, batch, cache, Cpu(1))
     for index in range(len(g.nodes)):
         stepper.run(index)
     wanted = sorted(rng.sample(range(9), 3))
     batch.chunks = [batch.chunks[0]._replace(wanted=wanted)]
-    executor = Executor(g, result, batch, cache, Placement([Cpu(2)], {}))
+    executor = Executor(g.nodes, batch, cache, Placement(Cpu(2)))
     np.testing.assert_array_equal(executor.run(), stepper.read(result)[wanted])
 
 

@@ -1,4 +1,4 @@
-"""From logits to a token: against `transformers`' logits processors, and against plain NumPy."""
+"""From logits to a token: against `transformers`' logits processors, and against the NumPy definition."""
 
 import numpy as np
 import pytest
@@ -10,6 +10,7 @@ import llamapy
 from llamapy.backends.cpu.draws import DrawMemory
 from llamapy.backends.cpu.team import ThreadTeam
 from llamapy.quant.formats import padded
+from llamapy.sampling.draw import draw
 from llamapy.sampling.options import Options
 from llamapy.sampling.sampler import Random, Sampler
 
@@ -41,16 +42,6 @@ def sample(logits, **options):
     return Drawer(Options(**options), [], len(logits)).sample(logits)
 
 
-def plain_sample(logits, temperature, top_p, coin):
-    p = np.exp((logits.astype(float) - logits.max()) / temperature)
-    p /= p.sum()
-    order = np.arange(len(p))
-    if 0 < top_p < 1:
-        order = np.argsort(-p, kind="stable")
-        order = order[: np.searchsorted(p[order].cumsum(), top_p, side="right") + 1]
-    return order[np.searchsorted(p[order].cumsum(), coin * p[order].sum(), side="right")]
-
-
 @pytest.mark.parametrize("top_p", [0, 0.01, 0.5, 0.9, 1])
 @pytest.mark.parametrize("temperature", [0.01, 0.7, 3])
 def test_the_sampler_draws_from_the_nucleus(temperature, top_p):
@@ -59,7 +50,7 @@ def test_the_sampler_draws_from_the_nucleus(temperature, top_p):
     for _ in range(200):
         logits = rng.normal(0, 3, 77).round().astype(np.float32)  # with ties
         logits[3] = -np.inf
-        assert sampler.sample(logits) == plain_sample(logits, temperature, top_p, coins.coin())
+        assert sampler.sample(logits) == draw(logits, temperature, top_p=top_p, coin=coins.coin())
 
 
 @pytest.mark.parametrize("min_p", [0, 0.02, 0.5, 1])
@@ -80,8 +71,9 @@ def test_filters_keep_what_transformers_keeps(top_k, top_p, min_p):
     for _ in range(50):
         logits = rng.normal(0, rng.uniform(0.5, 5), 300).astype(np.float32)
         p = transformers.LogitsProcessorList(warpers)(None, torch.tensor(logits)[None]).softmax(-1)[0].numpy()
-        order = np.argsort(-p, kind="stable")
-        assert sampler.sample(logits) == order[np.searchsorted(p[order].cumsum(), coins.coin(), "right")]
+        order, coin = np.argsort(-p, kind="stable"), coins.coin()
+        expected = order[np.searchsorted(p[order].cumsum(), coin, "right")]
+        assert sampler.sample(logits) == draw(logits, 0.8, top_k, top_p, options.min_p, coin) == expected
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -3,8 +3,10 @@
 from itertools import groupby
 from typing import Any
 
+from ...backends.interface import Receive
 from ...backends.splitting import Placement
-from ...graph.recording import Graph, Node
+from ...graph import Graph
+from ...graph.nodes import Node
 from ...planner import plan_buffers
 from .nodes import described
 
@@ -17,7 +19,7 @@ _COLOURS = "#dbeafe", "#fde68a", "#bbf7d0", "#fecaca", "#e9d5ff", "#a5f3fc", "#f
 def graph_facts(graph: Graph, placement: Placement, fused: bool) -> Facts:
     """The recorded nodes, or the `fused` ones that a step runs, in their splits and their places."""
     cut = placement.steps if fused else placement.cut
-    splits = cut(graph.nodes, graph.nodes[-1].output, 1)
+    splits = cut(graph.nodes, 1)
     facts: dict[Node, Facts] = {}
     arena = unshared = 0
     for device in dict.fromkeys(split.device for split in splits):  # each has an arena of its own
@@ -31,14 +33,11 @@ def graph_facts(graph: Graph, placement: Placement, fused: bool) -> Facts:
             ref_counts[place.start : place.stop] = [node.name] * len(place)
         arena, unshared = arena + plan.size, unshared + sum(map(len, plan.places.values()))
 
-    senders = {node.inputs[1]: node.name for node in facts if node.operation == "send"}
-    copies = [node for node in facts if node.operation == "receive"]
+    copies = [node for node in facts if isinstance(node, Receive)]
     for node in copies:
-        facts[node]["inputs"] = [senders[node.inputs[0]]]
+        facts[node]["inputs"] = [node.sender.name]
     return {
-        "nodes": [
-            facts[node] | {"split": index} for index, split in enumerate(splits) for node in split.nodes
-        ],
+        "nodes": [facts[node] | {"split": i} for i, split in enumerate(splits) for node in split.nodes],
         "splits": [split.device.name for split in splits],
         "copies": len(copies),
         "arena_floats": arena,
@@ -109,9 +108,8 @@ def _sections(facts: Facts, layers: int | None) -> list[tuple[str, list[Facts]]]
     for left_out, run in groupby(facts["nodes"], lambda node: _is_left_out(node, layers)):
         if left_out:
             first, last = layers, list(run)[-1]["layer"]
-            sections.append(
-                (f"layer {last}, left out" if first == last else f"layers {first} to {last}, left out", [])
-            )
+            which = f"layer {last}" if first == last else f"layers {first} to {last}"
+            sections.append((f"{which}, left out", []))
             continue
         for (split, layer), part in groupby(run, lambda node: (node["split"], node["layer"])):
             title = [f"split {split} on {facts['splits'][split]}"] if facts["copies"] else []
@@ -124,9 +122,8 @@ def _splits(facts: Facts) -> str:
     if len(devices) == 1:
         return f"1 split, on {devices[0]}."
     order = ", ".join(devices[:6]) + (" and so on" if devices[6:] else "")
-    return (
-        f"{len(devices)} splits, on {order}. A step copies {copies} tensor{'s' * (copies > 1)} between them."
-    )
+    copied = f"{copies} tensor{'s' * (copies > 1)}"
+    return f"{len(devices)} splits, on {order}. A step copies {copied} between them."
 
 
 def _is_left_out(node: Facts, layers: int | None) -> bool:

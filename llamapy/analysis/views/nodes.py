@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from ...graph.recording import Node, Tensor
-from ...quant.formats import F32, Matrix
-from ..labels import weights_of
+from ...graph.nodes import Node, Tensor
+from ...quant.formats import F32
+from ...quant.tiles import Matrix
 
 
 def described(nodes: list[Node]) -> list[dict[str, Any]]:
@@ -17,7 +17,7 @@ def described(nodes: list[Node]) -> list[dict[str, Any]]:
             "inputs": [names[x] for x in node.tensors],
             "weights": [
                 {"format": (x.format if isinstance(x, Matrix) else F32).name, "shape": x.shape}
-                for x in weights_of(node)
+                for x in node.weights
             ],
             "rows": "wanted" if node.output.wanted_only else "tokens",
             "width": node.output.width,

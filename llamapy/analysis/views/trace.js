@@ -66,7 +66,7 @@ function listOperations() {
     `${duration(total)} in all, with --threads ${facts.threads}: ${shares.join(", ")}. `,
     "A real step is quicker: it fuses operations, and computes a prompt's logits for the last token only.",
   );
-  byId("source").append(...facts.source.lines.map((line) => element("div", {}, line || " ")));
+  byId("source").append(...facts.source.map((line) => element("div", {}, line || " ")));
 }
 
 function chooseOperation(index) {
@@ -87,7 +87,7 @@ function chooseOperation(index) {
   byId("operation-facts").replaceChildren(
     ...Object.entries(details).flatMap(([label, text]) => [element("dt", {}, label), element("dd", {}, text)]),
   );
-  markOnly(byId("source"), operation.line - facts.source.first_line);
+  markOnly(byId("source"), operation.line);
   markOnly(byId("operations"), index);
   plotRow(new Float32Array(bytesOf(operation.last_row).buffer));
 

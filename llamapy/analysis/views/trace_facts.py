@@ -2,40 +2,36 @@
 
 import base64
 import inspect
+import textwrap
 import zlib
-from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 
-from ...api import Model
+from ...backends import reference
 from ...errors import Error
-from ...graph.recording import Graph
-from ...model import forward
+from ...graph.nodes import Node
 from ...progress import Progress, printable
 from ...sampling.logprobs import Logprob, log_softmax
 from ...tokenizer import Tokenizer
+from ..tracing import Trace
 from .nodes import described
 
-MAX_TOKENS = 1024  # the attention maps grow with the square of this
 CANDIDATES = 10  # shown for each position
 
 type Choice = tuple[int, float]  # a token and its probability
 
 
-def trace_facts(model: Model, tokens: list[int], progress: Progress) -> dict[str, Any]:
-    if len(tokens) > MAX_TOKENS:
-        raise Error(
-            f"the prompt has {len(tokens):,} tokens, but a page shows at most {MAX_TOKENS:,}; shorten it"
-        )
-    trace, nodes, known = model.trace(tokens), model.graph.nodes, model.tokenizer.vocab_size
+def trace_facts(trace: Trace, tokenizer: Tokenizer, progress: Progress) -> dict[str, Any]:
+    nodes, tokens, known = trace.nodes, trace.tokens, tokenizer.vocab_size
+    source, lines = _source(nodes)
     operations, attention, predictions = described(nodes), [], []
     for index, (node, values) in enumerate(trace):
         low, high = float(values.min()), float(values.max())
         if not np.isfinite([low, high]).all():
             raise Error(f"{node.name} computed NaN or infinity: the weights are damaged; get the file again")
         last_row = base64.b64encode(values[-1].astype("<f4").tobytes()).decode()
-        operations[index] |= {"line": node.line, "low": low, "high": high, "last_row": last_row}
+        operations[index] |= {"line": lines[index], "low": low, "high": high, "last_row": last_row}
         if node.operation == "attention":
             attention.append(_packed(trace.attention_weights()))
         if node.layer is not None and nodes[index + 1].layer != node.layer:
@@ -46,19 +42,25 @@ def trace_facts(model: Model, tokens: list[int], progress: Progress) -> dict[str
         operation["seconds"] = seconds
 
     shown = {*tokens, *(token for choices in predictions + candidates for token, _ in choices)}
-    source, first_line = inspect.getsourcelines(forward)
     return {
-        "config": asdict(model.config),
-        "threads": model.threads,
         "tokens": tokens,
-        "pieces": {token: _piece(model.tokenizer, token) for token in shown},
-        "source": {"lines": [line.rstrip() for line in source], "first_line": first_line},
-        "formulas": {node.operation: inspect.getdoc(getattr(Graph, node.operation)) for node in nodes},
+        "pieces": {token: _piece(tokenizer, token) for token in shown},
+        "source": source,
+        "formulas": {node.operation: inspect.getsource(getattr(reference, node.operation)) for node in nodes},
         "operations": operations,
         "attention": attention,  # by layer
         "predictions": predictions,  # by layer and position
         "candidates": candidates,  # by position
     }
+
+
+def _source(nodes: list[Node]) -> tuple[list[str], list[int]]:
+    """The lines of the functions that recorded the nodes, and for each node the index of its line."""
+    origins, lines, offsets = [node.origin for node in nodes if node.origin], list[str](), {}
+    for code in dict.fromkeys(code for code, _ in origins):
+        offsets[code] = len(lines) - code.co_firstlineno
+        lines += [*textwrap.dedent(inspect.getsource(code)).splitlines(), ""]
+    return lines[:-1], [offsets[code] + line for code, line in origins]
 
 
 def _packed(weights: np.ndarray) -> str:

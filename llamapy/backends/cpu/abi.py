@@ -28,7 +28,6 @@ FEEDBACK_TRIALS = 128  # scales that calibration tries on each block
 MAX_HALF = 65504.0
 MAX_CACHED = {"f32": 3.4e38, "f16": MAX_HALF, "bf16": 65280.0}  # a bf16 must fit a session's f16
 DIGITS = 256  # of the sampler's sort
-NO_TOKEN = -1  # what it gives where the largest logit is NaN or infinite
 COUNTER_STRIDE = 16  # words between counters, so that no two share a cache line
 
 
@@ -107,18 +106,6 @@ def attention_scratch(heads: Heads) -> int:
     """Floats that a thread needs in `attend`."""
     per_query = SEGMENT + 2 * heads.padded_size + BLOCK
     return MAX_QUERIES * per_query + BLOCK + SPAN * heads.group * heads.padded_size
-
-
-class Draw(NamedTuple):
-    """One token to sample."""
-
-    row: int  # of the logits
-    vocab_size: int  # columns past this are padding
-    temperature: float
-    top_k: int  # 0 is off
-    top_p: float  # 0 and 1 are off
-    min_p: float
-    coin: float  # uniform in [0, 1)
 
 
 def sampling_scratch(stride: int) -> int:

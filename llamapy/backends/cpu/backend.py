@@ -2,18 +2,21 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from functools import cache
 from itertools import pairwise
 
 import numpy as np
 
-from ...graph.recording import Graph, Node, Tensor
-from ...kv_cache.pages import Batch, KVCache
+from ...graph import Graph
+from ...graph.nodes import Input, Node, Tensor
+from ...kv_cache import Batch, KVCache
+from ...kv_cache.pages import lone_batch
+from ...sampling.draw import Draw
 from ..fusing import count_readers, fuse_additions
-from .abi import Draw
 from .adapting import in_kernel_steps
 from .draws import DrawMemory
 from .lowering import Program
-from .step import StepMemory, blank_batch
+from .step import StepMemory
 from .team import ThreadTeam
 
 
@@ -43,39 +46,31 @@ class CpuBackend:
         program = Program(nodes, self._step)
         ends = [program.ends[split[-1].output] for split in splits]
         programs = [program.calls[start:stop] for start, stop in pairwise([0, *ends])]
-        scratch, self._sampling = program.scratch_floats, len(programs)
+        scratch, self._sampling, self._last = program.scratch_floats, len(programs), nodes[-1].output
         if result:
-            self._result = program.array(result)[:, : result.width]
-            self._rows = (self._step.wanted_count if result.wanted_only else self._step.token_count).data
-            self._draws = DrawMemory(program.array(result))
+            self._last, self._draws = result, DrawMemory(program.array(result))
             programs.append([self._draws.call])
             scratch = max(scratch, self._draws.scratch_floats)
         self._team = ThreadTeam(programs, threads, scratch)
-        self.pages, self.fill, self.run_split = self._step.pages, self._step.fill, self._team.run
-
-    @classmethod
-    def for_graph(
-        cls, graph: Graph, result: Tensor, batch: Batch, kv_cache: KVCache, threads: int = 1
-    ) -> CpuBackend:
-        """The whole graph as one split, to `run` without a executor."""
-        cpu = Cpu(threads)
-        return cpu.load([cpu.optimized(graph.nodes, count_readers(graph.nodes))], batch, kv_cache, result)
+        self._views = cache(lambda x: program.array(x)[:, : x.width])
+        self.kv_memory, self.fill, self.run_split = self._step.kv_memory, self._step.fill, self._team.run
 
     @classmethod
     def for_inputs(cls, graph: Graph, result: Tensor, threads: int = 1) -> CpuBackend:
-        """For a graph that starts from an `input`, and uses neither tokens nor a cache."""
-        return cls.for_graph(graph, result, *blank_batch(len(graph.nodes[0].inputs[0])), threads)
+        """To `run` a graph that starts from an `input`, and uses neither tokens nor a cache."""
+        rows = next(len(node.values) for node in graph.nodes if isinstance(node, Input))
+        steps = Cpu(threads).optimized(graph.nodes, count_readers(graph.nodes))
+        return cls([steps], result, *lone_batch([0] * rows), threads)
 
     def run(self) -> np.ndarray:
         self.fill()
         self.run_split(0)
-        return self.result()
+        return self.array(self._last)
 
-    def result(self) -> np.ndarray:
-        return self._result[: self._rows[0]]
+    def array(self, tensor: Tensor) -> np.ndarray:
+        return self._views(tensor)[: self._step.rows(tensor).item()]
 
     def sample(self, draws: list[Draw]) -> list[int]:
-        """A token from some rows of the result, which the caller may have changed."""
         self._draws.fill(draws)
         self._team.run(self._sampling)
         return self._draws.tokens()

@@ -16,9 +16,8 @@ class BandwidthMeter:
     def __init__(self, threads: int) -> None:
         self._memory = np.ones((ROWS, WIDTH), np.float32)
         rows = Rows(self._memory, WIDTH, WIDTH)
-        self._team = ThreadTeam(
-            [[Call("bandwidth", "read_rows", (rows,), constant(ROWS), 1, constant(1))]], threads, BLOCK
-        )
+        call = Call("bandwidth", "read_rows", (rows,), constant(ROWS), 1, constant(1))
+        self._team = ThreadTeam([[call]], threads, BLOCK)
 
     def bytes_per_second(self) -> float:
         start = time.perf_counter()

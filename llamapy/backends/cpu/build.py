@@ -6,8 +6,9 @@ where the last four are the `Job` of a kernel that takes one.
 
 import re
 import sys
+import traceback
 from collections.abc import Callable
-from itertools import count
+from itertools import count, product
 from typing import Any, get_type_hints
 
 import llvmlite.binding as llvm
@@ -15,8 +16,8 @@ from llvmlite import ir
 from numba import types
 
 from .abi import Job
+from .compile_errors import in_one_line
 from .kernels.language import ENTRY, I64, from_words, inline, numba_type
-from .kernels.libraries import entry_points
 from .target import current_target
 
 RAISED = "a_kernel_can_raise"
@@ -41,8 +42,10 @@ def compile_module(functions: list[Callable[..., Any]], scalar: bool = False) ->
 
     # The object is loaded without numba, so there is no run time to allocate with or to raise through.
     called = {f.name for f in module.functions if f.is_declaration and not f.name.startswith("llvm.")}
-    if called - C_LIBRARY:
-        raise RuntimeError(f"kernels must neither raise nor allocate, but need {sorted(called - C_LIBRARY)}")
+    for name, function in product(called - C_LIBRARY, functions):
+        if f"@{name}(" in str(module.get_function(function.__name__)) or function is functions[-1]:
+            cause = "raise an exception" if name == RAISED else f"call {name}, which is not in C_LIBRARY"
+            raise RuntimeError(f"a kernel must not {cause}")
     if scalar and has_vectors(module):
         raise RuntimeError("the compiler vectorised a kernel that is meant to be scalar")
     return module
@@ -54,6 +57,8 @@ def has_vectors(module: llvm.ModuleRef) -> bool:
 
 def _with_c_signature(function: Callable[..., Any]) -> llvm.ModuleRef:
     hints = get_type_hints(function, include_extras=True)
+    if len(hints) <= function.__code__.co_argcount:
+        raise TypeError("a kernel needs a type annotation for each parameter, and for its result")
     hints.pop("return")
     parameters = tuple(numba_type(hint) for hint in hints.values())
     dispatcher: Any = inline(function)
@@ -87,5 +92,11 @@ if __name__ == "__main__":
     if sys.argv[1].startswith("matmul"):
         # Unpacking is cheap only if its shifts and offsets are constants, so a block's loops must unroll.
         llvm.set_option("", "-unroll-threshold=1500")
-    library = compile_module(entry_points(sys.argv[1]), scalar=sys.argv[1].endswith("scalar"))
+    try:
+        from .kernels.libraries import entry_points  # in here, since a kernel may have a syntax error
+
+        library = compile_module(entry_points(sys.argv[1]), scalar=sys.argv[1].endswith("scalar"))
+    except Exception as error:
+        traceback.print_exc()
+        sys.exit(in_one_line(error))
     sys.stdout.buffer.write(current_target().machine().emit_object(library))

@@ -4,7 +4,8 @@ import struct
 
 import numpy as np
 
-from .abi import Draw, Rows, sampling_scratch
+from ...sampling.draw import Draw
+from .abi import Rows, sampling_scratch
 from .lowering import Call, constant
 
 _PACKED = struct.Struct("".join("d" if kind is float else "q" for kind in Draw.__annotations__.values()))

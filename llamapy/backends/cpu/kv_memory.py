@@ -6,8 +6,9 @@ from functools import cache
 
 import numpy as np
 
-from ...graph.recording import Node
-from ...kv_cache.pages import NO_PAGE, CacheLayer, KVCache
+from ...graph.nodes import Node
+from ...kv_cache import CacheLayer, KVCache
+from ...kv_cache.pages import NO_PAGE
 from ...quant.formats import padded
 from ..kv_memory import KVMemory, head_elements, page_bytes
 from .abi import MAX_CACHED, Heads
@@ -52,38 +53,27 @@ class CpuKVMemory(KVMemory):
 
     def heads(self, layer: CacheLayer, query_width: int) -> Heads:
         size, stride = layer.head_size, self._together * head_elements(layer) // self._pair
-        group, offset = (
-            query_width // size // layer.kv_heads,
-            self.layers.index(layer) * layer.kv_heads * stride,
-        )
-        window = layer.window or 2**31
+        group, window = query_width // size // layer.kv_heads, layer.window or 2**31
+        offset = self.layers.index(layer) * layer.kv_heads * stride
         return Heads(layer.kv_heads, group, size, padded(size), size**-0.5, window, offset, stride)
 
     def addresses(self, pages: list[int]) -> array[int]:
         return array("q", map(self._addresses.__getitem__, pages) if self.layers else ())
 
     def grow(self) -> None:
-        """Catch up with the bookkeeping. This may be repeated, should Ctrl-C come in the middle."""
+        """Get memory for the pages that the cache has added. It is safe to repeat after Ctrl-C."""
         while self.layers and len(self._pages) < len(self._cache.ref_counts):
             # Not NumPy's zeros, which ask for huge pages. A virtual machine may be slow to provide those,
             # which took a sixth of the time to read a prompt, and attention gains only 1% from them.
             zeros = mmap.mmap(-1, self._together * page_bytes(self.layers), access=mmap.ACCESS_COPY)
             shape = len(self.layers), self._layer.kv_heads, self._together, -1
             pages = list(np.moveaxis(np.frombuffer(zeros, self.dtype).reshape(shape), 2, 0))
-            self._addresses |= {
-                number: page.ctypes.data for number, page in enumerate(pages, len(self._pages))
-            }
+            self._addresses.update(enumerate((page.ctypes.data for page in pages), len(self._pages)))
             self._pages += pages
 
-    def copy(self, source: int, target: int) -> None:
-        self._fetch(target)[...] = self._fetch(source)
-
-    def _fetch(self, number: int) -> np.ndarray:
+    def page(self, number: int) -> np.ndarray:
         self.grow()
         return self._pages[number]
-
-    def _store(self, number: int, page: np.ndarray) -> None:
-        pass  # it was changed in place
 
     def _decoded(self, stored: np.ndarray) -> np.ndarray:
         return _recoded(stored, "f16") if self.precision == "bf16" else stored

@@ -6,13 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...graph.recording import Graph
-from ...quant.formats import BLOCK, Q4_0, Matrix, tile
+from ...graph import Graph
+from ...kv_cache.pages import lone_batch
+from ...quant.formats import BLOCK, Q4_0
+from ...quant.tiles import Matrix, tile
 from .abi import ACTIVATION_SCALE, PlainInt4, PlainInt8, activation_words
 from .adapting import in_kernel_steps
 from .lowering import Program
 from .native import load_libraries
-from .step import StepMemory, blank_batch
+from .step import StepMemory
 from .team import ThreadTeam
 
 
@@ -44,7 +46,7 @@ class Ladder:
         self.operations = 2 * tokens * columns * len(stored)  # a multiply and an add for each weight
         result = g.matmul(g.input(x), Matrix(Q4_0, (len(stored), columns), tile(Q4_0, stored)))
         _, rounding, _ = nodes = in_kernel_steps(g.nodes)
-        self._step = StepMemory(*blank_batch(tokens), [])
+        self._step = StepMemory(*lone_batch([0] * tokens), [])
         self._step.fill()
         program = Program(nodes, self._step)
         *preparation, production = program.calls

@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 
 from ...errors import Error
-from ...graph.recording import Node, Tensor
-from ...kv_cache.pages import Batch
+from ...graph.nodes import Embed, Input, Matmul, Node, PerStep, Tensor
 from ...planner import plan_buffers
-from ...quant.formats import BLOCK, Matrix, aligned_zeros, padded, padded_floats
+from ...quant.formats import BLOCK, aligned_zeros, padded, padded_floats
+from ...quant.tiles import Matrix
+from ..interface import Receive, Send
 from .abi import Rows, Tiles, attention_scratch, matmul_scratch
+from .adapting import Attend, Combine, NarrowActivations
 from .step import StepMemory
 
 ROWS_PER_JOB = 8  # for the operations that treat each token on its own
@@ -49,8 +51,9 @@ class Program:
         self.calls: list[Call] = []
         self.ends: dict[Tensor, int] = {}  # after how many calls each tensor is ready
         self.scratch_floats = 0  # that each thread needs
-        self._received = {node.output: node.inputs[0].rows for node in nodes if node.operation == "receive"}
-        reading: list[range] = []  # by the calls since the last wait, which may all run at once
+        self._received = {node.output: node.sender.rows for node in nodes if isinstance(node, Receive)}
+        # Calls may overlap in time, until one touches memory that an unfinished call writes or still reads.
+        reading: list[range] = []
         writing: list[range] = []
         for node in nodes:
             if node.output in self._received:  # it is in this machine's memory, and is read where it is
@@ -75,56 +78,44 @@ class Program:
         return self._arena[place.start * capacity : place.stop * capacity].reshape(capacity, -1)
 
     def _lower(self, node: Node) -> Iterator[Call]:
-        step, operation = self._step, node.operation
-        if operation == "input":
-            yield self._copy(node.output, *node.inputs)
-            return
-        rows = step.wanted_count if node.output.wanted_only else step.token_count
-        if operation == "send":
-            x, crossing = node.inputs
-            target = Rows(crossing.rows, x.width, padded(x.width))
-            yield Call("common", "copy", (target, self._argument(x)), rows, ROWS_PER_JOB, constant(1))
-            return
-        out, *inputs = arguments = tuple(map(self._argument, (node.output, *node.inputs)))
-        match operation, node.inputs:
-            case "matmul", (x, weight, addend):
-                if isinstance(
-                    addend, np.ndarray
-                ):  # a bias. With a stride of 0, every token adds the same row
-                    arguments = *arguments[:3], Rows(arguments[3], len(addend), 0)
+        """Unless a case says otherwise, a kernel takes the output, and then the operands in their order."""
+        step, rows = self._step, self._step.rows(node.output)
+        out, operands = self._argument(node.output), {n: self._argument(x) for n, x in node.operands.items()}
+        attention = f"attention-{step.kv_memory.precision}"
+
+        def by_rows(library: str, kernel: str, *arguments: Any) -> Call:
+            return Call(library, kernel, arguments, rows, ROWS_PER_JOB, constant(1))
+
+        match node:
+            case Input(values=values):
+                if len(values) != step.capacity:
+                    raise Error(f"an input has {len(values)} rows, but the batch holds {step.capacity}")
+                yield by_rows("common", "copy", out, Rows(values, out.width, out.width))
+            case Send(x=x):
+                yield by_rows("common", "copy", Rows(node.rows, x.width, padded(x.width)), operands["x"])
+            case Matmul(x=x, weight=weight, bias=bias):
+                if isinstance(bias, np.ndarray):  # with a stride of 0, every token adds the same row
+                    operands["bias"] = Rows(operands["bias"], len(bias), 0)
                 tokens_per_job = padded(max(1, ACTIVATION_BYTES_PER_JOB // (4 * x.width)), WHOLE_TILES)
                 self.scratch_floats = max(self.scratch_floats, matmul_scratch(weight.shape[1]))
-                tiles = constant(padded(weight.shape[0]) // BLOCK)
-                yield Call(f"matmul-{weight.format.name}", operation, arguments, rows, tokens_per_job, tiles)
-            case "embed", (table, _):
-                yield Call(
-                    f"matmul-{table.format.name}", operation, arguments, rows, ROWS_PER_JOB, constant(1)
-                )
-            case "attend", (query, _, _, cache, _):
-                q, k, v, _, batch = inputs
-                library, heads = f"attention-{step.pages.precision}", step.pages.heads(cache, query.width)
+                library, tiles = f"matmul-{weight.format.name}", constant(padded(weight.shape[0]) // BLOCK)
+                yield Call(library, "matmul", (out, *operands.values()), rows, tokens_per_job, tiles)
+            case Embed(table=table):
+                yield by_rows(f"matmul-{table.format.name}", "embed", out, *operands.values())
+            case Attend(cache=cache):
+                heads, spans = step.kv_memory.heads(cache, node.q.width), step.span_count
                 self.scratch_floats = max(self.scratch_floats, attention_scratch(heads))
-                yield Call(
-                    library, "store_kv", (k, v, heads, batch), step.span_count, 1, constant(cache.kv_heads)
-                )
-                yield Call(
-                    library, "attend", (out, q, heads, batch), step.span_count, 1, step.attention_parts
-                )
-            case "combine", (_, cache, _):
-                arguments = out, inputs[0], step.pages.heads(cache, node.output.width), inputs[2]
-                yield Call(
-                    f"attention-{step.pages.precision}", operation, arguments, rows, ROWS_PER_JOB, constant(1)
-                )
-            case "narrow_activations", _:
-                yield Call("bf16", operation, arguments, rows, ROWS_PER_JOB, constant(1))
+                storing = operands["k"], operands["v"], heads, step.arrays
+                yield Call(attention, "store_kv", storing, spans, 1, constant(cache.kv_heads))
+                attending = out, operands["q"], heads, step.arrays
+                yield Call(attention, "attend", attending, spans, 1, step.attention_parts)
+            case Combine(cache=cache):
+                heads = step.kv_memory.heads(cache, out.width)
+                yield by_rows(attention, "combine", out, operands["partials"], heads, step.arrays)
+            case NarrowActivations():
+                yield by_rows("bf16", node.operation, out, *operands.values())
             case _:
-                yield Call("common", operation, arguments, rows, ROWS_PER_JOB, constant(1))
-
-    def _copy(self, out: Tensor, values: np.ndarray) -> Call:
-        if len(values) != self._step.capacity:
-            raise Error(f"an input has {len(values)} rows, but the batch holds {self._step.capacity} tokens")
-        arguments = self._argument(out), Rows(values, out.width, out.width)
-        return Call("common", "copy", arguments, self._step.token_count, ROWS_PER_JOB, constant(1))
+                yield by_rows("common", node.operation, out, *operands.values())
 
     def _argument(self, operand: Any) -> Any:
         """An operand as kernels take it."""
@@ -135,10 +126,10 @@ class Program:
                 return Rows(0, 0, 0)
             case Matrix():
                 return Tiles(operand.data, -(-operand.shape[1] // operand.format.columns))
-            case np.ndarray():
+            case np.ndarray() if operand.ndim == 1:
                 return padded_floats(operand)
-            case Batch():
-                return self._step.arrays
+            case PerStep():
+                return getattr(self._step.arrays, operand.name)
         return operand
 
 

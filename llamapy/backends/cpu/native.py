@@ -12,9 +12,6 @@ from pathlib import Path
 from subprocess import DEVNULL, PIPE, Popen
 from typing import Any
 
-import llvmlite
-import llvmlite.binding as llvm
-
 from ...errors import Error
 from ...progress import notice
 from ...system.files import write_atomically
@@ -27,6 +24,8 @@ _PROTOTYPE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)  # such a call le
 
 class Library:
     def __init__(self, target: Target, object_code: bytes) -> None:
+        import llvmlite.binding as llvm
+
         self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target.machine())
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(object_code))
         self._engine.finalize_object()
@@ -59,9 +58,8 @@ def load_libraries(*names: str) -> dict[str, Library]:
     with _loading:
         codes = {name: _read_cached(target, name) for name in names if (target, name) not in _loaded}
         if missing := [name for name, code in codes.items() if not code]:
-            notice(
-                f"compiling {target.instruction_set} kernels, for the first run only: {', '.join(missing)}"
-            )
+            listed = ", ".join(missing)
+            notice(f"compiling {target.instruction_set} kernels, for the first run only: {listed}")
             compiled = _compile(target, missing)
             _write_cached(target, compiled)
             codes |= compiled
@@ -91,9 +89,8 @@ def _compile(target: Target, names: list[str]) -> dict[str, bytes]:
             codes[name], errors = child.communicate()
             if child.returncode:
                 report = errors.decode(errors="replace").strip() or f"exit status {child.returncode}"
-                raise Error(
-                    f"cannot compile the {name} kernels: {report.splitlines()[-1]}"
-                ) from RuntimeError(report)
+                cause = report.splitlines()[-1]  # `build.py` ends with a summary
+                raise Error(f"cannot compile the {name} kernels: {cause}") from RuntimeError(report)
     return codes
 
 
@@ -120,19 +117,18 @@ def _read_cached(target: Target, name: str) -> bytes:
 
 
 def _cache_path(target: Target, name: str) -> Path:
+    import llvmlite.binding
+
     user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     folder = Path(os.environ.get("LLAMAPY_CACHE") or Path(user_cache, "llamapy"))
     # Each numba release requires its own llvmlite, whose version is known without importing numba.
-    key = repr((_source_hash(), llvmlite.__version__, llvm.get_process_triple(), target))
+    key = repr((_source_hash(), llvmlite.__version__, llvmlite.binding.get_process_triple(), target))
     return folder / f"{name}-{hashlib.sha256(key.encode()).hexdigest()[:24]}.kernels"
 
 
 @cache
 def _source_hash() -> str:
     here = Path(__file__).parent
-    sources = [
-        *sorted(here.rglob("*.py")),
-        here.parents[1] / "quant/formats.py",
-        here.parents[1] / "kv_cache/pages.py",
-    ]
+    shared = "quant/formats.py", "kv_cache/batch.py", "sampling/draw.py"  # the kernels import from these
+    sources = [*sorted(here.rglob("*.py")), *(here.parents[1] / name for name in shared)]
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()

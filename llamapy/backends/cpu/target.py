@@ -2,9 +2,8 @@
 
 import os
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import llvmlite.binding as llvm
 import numpy as np
 
 
@@ -32,7 +31,9 @@ class Target(NamedTuple):
         """Twice as fast as floats. Intel's cores have the instruction too, but may not gain by it."""
         return self.instruction_set == "avx512-vnni" and self.has("avx512bf16") and self.is_amd
 
-    def machine(self) -> llvm.TargetMachine:
+    def machine(self) -> Any:
+        import llvmlite.binding as llvm
+
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
         target = llvm.Target.from_triple(llvm.get_process_triple())
@@ -40,17 +41,18 @@ class Target(NamedTuple):
 
 
 def current_target() -> Target:
-    cpu = os.environ.get("NUMBA_CPU_NAME") or llvm.get_host_cpu_name()
+    (cpu, features), chosen = _host(), os.environ.get("NUMBA_CPU_NAME")
     # A virtual machine may hide its CPU's name, so features count for more than a "generic" host does.
-    chose_generic = os.environ.get("NUMBA_CPU_NAME") == "generic"
-    default_features = "" if chose_generic else _host_features()
-    return Target(cpu, os.environ.get("NUMBA_CPU_FEATURES", default_features))
+    features = os.environ.get("NUMBA_CPU_FEATURES", "" if chosen == "generic" else features)
+    return Target(chosen or cpu, features)
 
 
 @cache
-def _host_features() -> str:
+def _host() -> Target:
+    import llvmlite.binding as llvm  # here, so that the reference back end runs without it
+
     features = llvm.get_host_cpu_features()
     simd = np.show_config("dicts").get("SIMD Extensions", {})
     if "ASIMDDP" in simd.get("baseline", []) + simd.get("found", []):  # LLVM does not look for this on Arm
         features["dotprod"] = True
-    return features.flatten()
+    return Target(llvm.get_host_cpu_name(), features.flatten())

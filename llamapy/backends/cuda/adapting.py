@@ -1,29 +1,33 @@
 """From the operations that a model records to the steps that the GPU takes."""
 
 from collections import Counter
-from dataclasses import replace
 
-from ...graph.recording import Node, Tensor
+from ...graph.nodes import Attention, Input, Matmul, Node, Rope, Tensor
+
+
+class RopeAttention(Attention):
+    """Turns the queries and keys as it reads them."""
+
+    rotations: Tensor
 
 
 def inputs_first(nodes: list[Node]) -> list[Node]:
     """They are copied in before the first kernel starts, so their places must be free from then on."""
-    return sorted(nodes, key=lambda node: node.operation != "input")
+    return sorted(nodes, key=lambda node: not isinstance(node, Input))
 
 
 def fuse_ropes(nodes: list[Node], readers: Counter[Tensor]) -> list[Node]:
-    """Attention can turn queries and keys as it reads them. It then has the rotations as a last input."""
-    ropes = {x.output: x.inputs for x in nodes if x.operation == "rope" and readers[x.output] == 1}
-    fused, spared = [], set()
+    ropes = {node.output: node for node in nodes if isinstance(node, Rope) and readers[node.output] == 1}
+    fused, spared = [], set[Node]()
     for node in nodes:
-        match node.operation, node.inputs:
-            case "attention", (q, k, v, cache, batch) if q in ropes and k in ropes:
-                (plain_q, rotations), (plain_k, key_rotations) = ropes[q], ropes[k]
-                if rotations is key_rotations and rotations.width == cache.head_size:
-                    spared |= {q, k}
-                    node = replace(node, inputs=(plain_q, plain_k, v, cache, batch, rotations))
+        if isinstance(node, Attention) and (q := ropes.get(node.q)) and (k := ropes.get(node.k)):
+            turns = q.rotations
+            if turns is k.rotations and turns.width == node.cache.head_size:
+                spared |= {q, k}
+                operands = q.x, k.x, node.v, node.cache, turns
+                node = RopeAttention(node.output, *operands, name=node.name, layer=node.layer)
         fused.append(node)
-    return [node for node in fused if node.output not in spared]
+    return [node for node in fused if node not in spared]
 
 
 def in_launch_groups(nodes: list[Node]) -> list[list[Node]]:
@@ -38,5 +42,5 @@ def in_launch_groups(nodes: list[Node]) -> list[list[Node]]:
 
 
 def _alike(a: Node, b: Node) -> bool:
-    same_input = len(a.tensors) == 1 and a.tensors == b.tensors
-    return a.operation == b.operation == "matmul" and same_input and a.inputs[1].format is b.inputs[1].format
+    same_format = isinstance(a, Matmul) and isinstance(b, Matmul) and a.weight.format is b.weight.format
+    return same_format and len(a.tensors) == 1 and a.tensors == b.tensors

@@ -10,10 +10,12 @@ from numba import cuda
 from numba.cuda.cudadrv.driver import CudaAPIError
 
 from ...errors import Error
-from ...graph.recording import Node, Tensor
-from ...kv_cache.pages import Batch, KVCache
-from ...quant.formats import Matrix, padded_floats
+from ...graph.nodes import Attention, Input, Node, Tensor
+from ...kv_cache import Batch, KVCache
+from ...quant.formats import padded_floats
+from ...quant.tiles import Matrix
 from ..fusing import fuse_additions
+from ..interface import Receive, Send
 from . import primitives
 from .adapting import fuse_ropes, inputs_first
 from .kernels.attention import MAX_HEAD_SIZE
@@ -41,11 +43,10 @@ class Gpu:
         return primitives.free_bytes()
 
     def supports(self, node: Node) -> bool:
-        if node.operation == "attention":
-            return node.inputs[3].head_size <= MAX_HEAD_SIZE
-        return node.operation in OPERATIONS and all(
-            x.format in FORMATS for x in node.inputs if isinstance(x, Matrix)
-        )
+        if isinstance(node, Attention):
+            return node.cache.head_size <= MAX_HEAD_SIZE
+        formats = {x.format for x in node.weights if isinstance(x, Matrix)}
+        return type(node) in OPERATIONS and formats <= set(FORMATS)
 
     def optimized(self, nodes: list[Node], readers: Counter[Tensor]) -> list[Node]:
         return fuse_additions(fuse_ropes(inputs_first(nodes), readers), readers)
@@ -67,10 +68,10 @@ class CudaBackend:
         self._cleanup = ExitStack()
         self._gemm = self._cleanup.enter_context(primitives.matrix_products(self._stream, self._workspace))
         self._step = StepMemory(batch, self._stream)
-        self.pages = CudaKVMemory(kv_cache, nodes, self._stream)
+        self.kv_memory = CudaKVMemory(kv_cache, nodes, self._stream)
         self._memory: Memory | None = Memory(nodes, self._step.capacity, self._stream)
         self._stream.synchronize()
-        self._copies = [[x for x in split if x.operation in COPIES] for split in splits]
+        self._copies = [[x for x in split if isinstance(x, COPIES)] for split in splits]
         self._replays: dict[tuple[int, int, int], Callable[[], None]] = {}  # by split and size of the batch
         self._replayed_arrays = self._step.arrays
 
@@ -85,14 +86,13 @@ class CudaBackend:
     def run_split(self, index: int) -> None:
         assert self._memory
         for node in self._copies[index]:
-            if node.operation != "send" and (rows := self._step.rows(node.output)):
-                given = node.inputs[0].rows if node.operation == "receive" else padded_floats(node.inputs[0])
+            if isinstance(node, Input | Receive) and (rows := self._step.rows(node.output)):
+                given = node.sender.rows if isinstance(node, Receive) else padded_floats(node.values)
                 self._memory[node.output][:rows].copy_to_device(given[:rows], self._stream)
         self._compute(index, self._memory)
         for node in self._copies[index]:
-            if node.operation == "send" and (rows := self._step.rows(node.output)):
-                x, crossing = node.inputs
-                self._memory[x][:rows].copy_to_host(crossing.rows[:rows], self._stream)
+            if isinstance(node, Send) and (rows := self._step.rows(node.output)):
+                self._memory[node.x][:rows].copy_to_host(node.rows[:rows], self._stream)
         self._stream.synchronize()
 
     def _compute(self, index: int, memory: Memory) -> None:
@@ -100,7 +100,7 @@ class CudaBackend:
         key = index, rounded_up(self._step.tokens), rounded_up(self._step.wanted)
         if key in self._replays:
             return self._replays[key]()
-        lowering = Lowering(memory, self.pages, self._step, self._stream, self._gemm)
+        lowering = Lowering(memory, self.kv_memory, self._step, self._stream, self._gemm)
         launches = list(lowering.launches(self._splits[index]))
 
         def launch_all() -> None:
@@ -115,5 +115,5 @@ class CudaBackend:
         cuda.current_context()
         self._stream.synchronize()
         self._cleanup.close()
-        self._replays, self._memory, self.pages.pool, self._workspace = {}, None, None, None
+        self._replays, self._memory, self.kv_memory.pool, self._workspace = {}, None, None, None
         primitives.free_bytes()

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from ...graph.recording import Node
-from ...kv_cache.pages import KVCache
+from ...graph.nodes import Node
+from ...kv_cache import KVCache
 from ..kv_memory import KVMemory, head_elements
 
 
@@ -20,7 +20,7 @@ class CudaKVMemory(KVMemory):
     def copy(self, source: int, target: int) -> None:
         self.pool[target].copy_to_device(self.pool[source], self._stream)
 
-    def _fetch(self, number: int) -> np.ndarray:
+    def page(self, number: int) -> np.ndarray:
         page = self.pool[number].copy_to_host(stream=self._stream)
         self._stream.synchronize()
         return page

@@ -6,9 +6,23 @@ from typing import Any
 
 import numpy as np
 
-from ...graph.recording import Node, Tensor
+from ...graph.nodes import (
+    Add,
+    Attention,
+    Embed,
+    Input,
+    KeepWanted,
+    Matmul,
+    Node,
+    Rmsnorm,
+    Rope,
+    Rotations,
+    Swiglu,
+    Tensor,
+)
 from ...quant.formats import BLOCK, F32, padded
-from .adapting import in_launch_groups
+from ..interface import Receive, Send
+from .adapting import RopeAttention, in_launch_groups
 from .kernels import attention, matmul, operators, weights
 from .kernels.warps import MAX_THREADS, WARP, Rounded
 from .kv_memory import CudaKVMemory
@@ -17,19 +31,8 @@ from .step import StepMemory, rounded_up
 
 type Launch = Callable[[], None]
 
-OPERATIONS = {
-    "input",
-    "embed",
-    "rmsnorm",
-    "matmul",
-    "add",
-    "swiglu",
-    "rotations",
-    "rope",
-    "attention",
-    "keep_wanted",
-}
-COPIES = {"input", "receive", "send"}  # which the back end makes, before the launches and after them
+OPERATIONS = {Input, Embed, Rmsnorm, Matmul, Add, Swiglu, Rotations, Rope, Attention, KeepWanted}
+COPIES = Input, Receive, Send  # which the back end makes, before the launches and after them
 
 TOKENS_PER_BLOCK = 8  # of a matmul: they share each load of weights
 WARPS_PER_MATMUL = 4096  # about what a large GPU runs at once. Its memory needs that many loads under way
@@ -46,43 +49,43 @@ class Lowering:
         self._rounded: Tensor | None = None  # whose int8 codes `memory.rounded` holds by now
 
     def launches(self, nodes: list[Node]) -> Iterator[Launch]:
-        groups = in_launch_groups([x for x in nodes if x.operation not in COPIES and self._rows(x.output)])
+        groups = in_launch_groups([x for x in nodes if not isinstance(x, COPIES) and self._rows(x.output)])
         for index, group in enumerate(groups):
-            if group[0].operation == "matmul":
+            if matmuls := [node for node in group if isinstance(node, Matmul)]:
                 few = self._rows(group[0].output) <= MAX_DECODED
-                yield from self._decode(group) if few else self._prefill(group)
+                yield from self._decode(matmuls) if few else self._prefill(matmuls)
             else:
                 yield from self._lower(group[0], following=groups[min(index + 1, len(groups) - 1)][0])
 
     def _lower(self, node: Node, following: Node) -> Iterator[Launch]:
         memory, step, width = self._memory, self._step.arrays, node.output.width
         out, each = memory[node.output], partial(self._for_each_number, node.output)
-        match node.operation, node.inputs:
-            case "embed", (table, _):
+        match node:
+            case Embed(table=table):
                 yield each(weights.embed(table.format), out, memory[table], step)
-            case "rmsnorm", (x, weight, epsilon) if len(weight) == width:
+            case Rmsnorm(x=x, weight=weight, epsilon=epsilon) if len(weight) == width:
                 arrays = out, self._rounding(node, following), memory[x], memory[weight]
                 yield self._for_each_token(x, operators.rmsnorm, *arrays, width, np.float32(epsilon))
-            case "rmsnorm", (x, weight, epsilon):
+            case Rmsnorm(x=x, weight=weight, epsilon=epsilon):
                 settings = width, np.float32(epsilon), len(weight)
                 yield each(operators.rmsnorm_heads, out, memory[x], memory[weight], *settings)
-            case "add", (a, b):
+            case Add(a=a, b=b):
                 yield each(operators.add, out, memory[a], memory[b])
-            case "swiglu", (gate, up):
+            case Swiglu(gate=gate, up=up):
                 yield each(operators.swiglu, out, self._rounding(node, following), memory[gate], memory[up])
-            case "rotations", (frequencies, magnitude, _):
+            case Rotations(frequencies=frequencies, magnitude=magnitude):
                 yield each(operators.rotations, out, memory[frequencies], width, np.float32(magnitude), step)
-            case "rope", (x, rotations):
+            case Rope(x=x, rotations=rotations):
                 yield each(operators.rope, out, memory[x], memory[rotations], width, rotations.width)
-            case "keep_wanted", (x, _):
+            case KeepWanted(x=x):
                 yield each(operators.keep_wanted, out, memory[x], step)
-            case "attention", _:
+            case Attention():
                 yield from self._attention(node, self._rounding(node, following))
             case _:
                 raise NotImplementedError(node)
 
-    def _attention(self, node: Node, rounded: Rounded) -> Iterator[Launch]:
-        (q, k, v, layer, _, *rotations), memory, pages = node.inputs, self._memory, self._pages
+    def _attention(self, node: Attention, rounded: Rounded) -> Iterator[Launch]:
+        q, k, v, layer, memory, pages = node.q, node.k, node.v, node.cache, self._memory, self._pages
         step, tokens, size = self._step.arrays, self._rows(q), layer.head_size
         heads = attention.Heads(
             pages.pool,
@@ -91,8 +94,8 @@ class Lowering:
             q.width // k.width,
             layer.window or 2**31 - 1,
             np.float32(np.finfo(pages.dtype).max),
-            bool(rotations),
-            memory[rotations[0] if rotations else q],
+            isinstance(node, RopeAttention),
+            memory[node.rotations if isinstance(node, RopeAttention) else q],
         )
         pieces = min(MAX_PIECES, self._step.capacity // tokens, len(pages.pool))
         partials = shaped(memory.partials, np.float32, tokens, pieces, q.width // size, padded(size) + 2)
@@ -101,8 +104,8 @@ class Lowering:
         yield self._launch(attention.attend, grid, padded(size), partials, memory[q], heads, step)
         yield self._for_each_number(q, attention.combine, memory[node.output], rounded, partials, heads, step)
 
-    def _decode(self, group: list[Node]) -> Iterator[Launch]:
-        (x, weight, _), memory = group[0].inputs, self._memory
+    def _decode(self, group: list[Matmul]) -> Iterator[Launch]:
+        x, weight, memory = group[0].x, group[0].weight, self._memory
         if weight.format.quantized and self._rounded is not x:
             self._rounded = x
             yield self._for_each_number(x, operators.quantize, memory.rounded, memory[x])
@@ -113,8 +116,8 @@ class Lowering:
         kernel, grid = matmul.matmul(weight.format, tokens), (tiles, self._rows(x) // tokens)
         yield self._launch(kernel, grid, (WARP, warps), memory[x], memory.rounded, *(products * 3)[:3])
 
-    def _prefill(self, group: list[Node]) -> Iterator[Launch]:
-        (x, weight, _), memory = group[0].inputs, self._memory
+    def _prefill(self, group: list[Matmul]) -> Iterator[Launch]:
+        x, weight, memory = group[0].x, group[0].weight, self._memory
         dtype, unpack = np.float32 if weight.format is F32 else np.float16, weights.unpack(weight.format)
         tokens, inputs = self._rows(x), padded(x.width)
         narrowed, scales = shaped(memory.narrowed, dtype, tokens, inputs), memory.token_scales
@@ -129,16 +132,14 @@ class Lowering:
                 yield partial(self._gemm, narrowed, unpacked, out[:tokens, first : first + count])
             yield self._for_each_number(node.output, matmul.finish, out, scales, addend)
 
-    def _product(self, node: Node) -> matmul.Product:
-        (_, weight, addend), memory = node.inputs, self._memory
-        return matmul.Product(
-            memory[node.output], memory[weight], memory.no_bias if addend is None else memory[addend]
-        )
+    def _product(self, node: Matmul) -> matmul.Product:
+        bias = self._memory.no_bias if node.bias is None else self._memory[node.bias]
+        return matmul.Product(self._memory[node.output], self._memory[node.weight], bias)
 
-    def _rounding(self, node: Node, following: Node) -> Rounded:
+    def _rounding(self, node: Node, after: Node) -> Rounded:
         """Whether a node's kernel should also round its output, for a matmul that follows at once."""
-        reads = following.operation == "matmul" and following.inputs[0] is node.output
-        if reads and following.inputs[1].format.quantized and self._rows(node.output) <= MAX_DECODED:
+        reads = isinstance(after, Matmul) and after.x is node.output and after.weight.format.quantized
+        if reads and self._rows(node.output) <= MAX_DECODED:
             self._rounded = node.output
         return self._memory.rounded._replace(wanted=self._rounded is node.output)
 

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from ...graph.recording import Node, Tensor
+from ...graph.nodes import Attention, Matmul, Node, Tensor
 from ...planner import plan_buffers
-from ...quant.formats import BLOCK, Matrix, padded, padded_floats
+from ...quant.formats import BLOCK, padded, padded_floats
+from ...quant.tiles import Matrix, address
 from .kernels.warps import Array, Rounded
 from .kernels.weights import Tiles
 
@@ -28,14 +29,10 @@ class Memory:
         }
         self._tensors = {x: views[place] for x, place in plan.places.items() if place}
 
-        self._weights: dict[int, Any] = {}  # by the `id` of their bytes in main memory, which tied ones share
-        for node in nodes:
-            for x in node.inputs if node.operation != "input" else ():
-                data = x.data if isinstance(x, Matrix) else x
-                if isinstance(data, np.ndarray) and id(data) not in self._weights:
-                    self._weights[id(data)] = self._upload(x)
+        weights = {address(x): x for node in nodes for x in node.weights}
+        self._weights = {key: self._upload(x) for key, x in weights.items()}
 
-        shapes = [node.inputs[1].shape for node in nodes if node.operation == "matmul"] or [(1, 1)]
+        shapes = [node.weight.shape for node in nodes if isinstance(node, Matmul)] or [(1, 1)]
         outputs, inputs = (padded(max(sizes)) for sizes in zip(*shapes, strict=True))
         self.no_bias = self._zeros(outputs).reshape(1, outputs)
         codes, scales = self._zeros(MAX_DECODED * inputs // 4), self._zeros(MAX_DECODED * inputs // BLOCK)
@@ -47,16 +44,13 @@ class Memory:
         )
         self.token_scales, self.narrowed = self._zeros(capacity), self._zeros(capacity * inputs)
         self.unpacked = self._zeros(min(outputs * inputs, max(UNPACKED_BYTES // 4, BLOCK * inputs)))
-        heads = [(x.output.width, x.inputs[3].head_size) for x in nodes if x.operation == "attention"]
-        self.partials = self._zeros(
-            capacity * max((w // size * (padded(size) + 2) for w, size in heads), default=1)
-        )
+        heads = [(x.output.width, x.cache.head_size) for x in nodes if isinstance(x, Attention)]
+        widest = max((width // size * (padded(size) + 2) for width, size in heads), default=1)
+        self.partials = self._zeros(capacity * widest)
 
     def __getitem__(self, operand: Any) -> Any:
         """A tensor or a weight, as kernels take it."""
-        if isinstance(operand, Tensor):
-            return self._tensors[operand]
-        return self._weights[id(operand.data if isinstance(operand, Matrix) else operand)]
+        return self._tensors[operand] if isinstance(operand, Tensor) else self._weights[address(operand)]
 
     def _zeros(self, floats: int) -> Array:
         return cuda.to_device(np.zeros(floats, np.float32), self._stream)

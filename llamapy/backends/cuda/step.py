@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from ...graph.recording import Tensor
-from ...kv_cache.pages import Batch
+from ...graph.nodes import Tensor
+from ...kv_cache import Batch
 from .kernels.operators import Step
 
 FIRST_TABLE = 4096  # page numbers that there is room for at first

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -10,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from ...errors import Error
+from ...families import FAMILIES, gguf_family
 from ...quant.formats import BF16, F16, F32, Q4_0, Q4_1, Q4_K, Q5_0, Q5_1, Q5_K, Q6_K, Q8_0, Format
 from ...system.nesting import parse_json
-from ..checkpoint import Checkpoint, StoredTensor, tied_if_equal
+from ...tokenizer import Tokenizer
+from ..checkpoint import Checkpoint, StoredTensor, Tensors, tied_if_equal
 from ..diagnose import about, check_not_cut, check_present, read_head
-from ..naming import GGUF
-from ..tokenizer_files import fitting_tokenizer
 from . import header, settings, vocabulary
 
 SHARD = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
@@ -24,7 +25,8 @@ TEMPLATE, METADATA = "tokenizer.chat_template", "llamapy.metadata"
 _TYPES = {0: F32, 1: F16, 2: Q4_0, 3: Q4_1, 6: Q5_0, 7: Q5_1, 8: Q8_0, 12: Q4_K, 13: Q5_K, 14: Q6_K, 30: BF16}
 
 
-def read(path: Path, tokenizer_path: Path | None) -> Checkpoint:
+def read(path: Path, other_tokenizer: Callable[[int], Tokenizer] | None) -> Checkpoint:
+    """`other_tokenizer` opens one for a vocabulary size, to use in place of the file's own."""
     headers = read_shards(path)
     keys = next(iter(headers.values())).keys
     architecture, role = str(keys.get("general.architecture")), keys.get("general.type", "model")
@@ -35,21 +37,20 @@ def read(path: Path, tokenizer_path: Path | None) -> Checkpoint:
         raise Error(f"this GGUF file is no language model: it is of the kind {kind!r:.40}")
     if not any(found.tensors for found in headers.values()):
         raise Error("this GGUF file has no tensors, only a vocabulary; it can serve as a tokenizer, after -z")
-    if architecture not in GGUF:
-        raise Error(f"the architecture {architecture!r:.40} is not supported, only {', '.join(GGUF)}")
+    if not (family := gguf_family(architecture)):
+        known = ", ".join(dict.fromkeys(family.gguf_name for family in FAMILIES.values()))
+        raise Error(f"the architecture {architecture!r:.40} is not supported, only {known}")
 
-    stored: dict[str, StoredTensor] = {}
+    stored: Tensors = {}
     for file, found in headers.items():
         with about(file):
             _add_tensors(stored, file, found.tensors)
-    config = settings.read_config(architecture, keys, stored)
-    tensors = GGUF[architecture].to_ours(config, stored)
+    config = settings.read_config(family, keys, stored)
+    tensors = settings.naming_of(family).to_ours(config, stored)
     config = tied_if_equal(config, tensors)
 
-    if tokenizer_path:
-        tokenizer = vocabulary.with_special_tokens(
-            fitting_tokenizer([tokenizer_path], config.vocab_size), keys
-        )
+    if other_tokenizer:
+        tokenizer = vocabulary.with_special_tokens(other_tokenizer(config.vocab_size), keys)
     else:
         tokenizer = vocabulary.read_tokenizer(keys)
     stop_ids = vocabulary.read_stop_ids(tokenizer, keys)
@@ -82,7 +83,7 @@ def read_shards(path: Path) -> dict[Path, header.Header]:
     return headers
 
 
-def _add_tensors(stored: dict[str, StoredTensor], file: Path, entries: list[header.TensorEntry]) -> None:
+def _add_tensors(stored: Tensors, file: Path, entries: list[header.TensorEntry]) -> None:
     end = 0
     for name, shape, number, offset in sorted(entries, key=lambda entry: entry.offset):
         try:

@@ -12,8 +12,7 @@ import numpy as np
 from ...errors import Error
 from ...quant.formats import F32
 from ...system.files import Part
-from ..checkpoint import Checkpoint, StoredTensor
-from ..naming import GGUF
+from ..checkpoint import Checkpoint, StoredTensor, Tensors
 from . import settings, vocabulary
 from .reader import METADATA, TEMPLATE
 
@@ -23,7 +22,7 @@ ALIGNMENT = 32
 def write(source: Checkpoint) -> list[Part]:
     config, metadata = source.config, dict(source.metadata)
     try:
-        architecture, keys, table = settings.config_keys(config)
+        family, keys, table = settings.config_keys(config)
         keys |= vocabulary.tokenizer_keys(
             source.tokenizer, source.stop_ids, config.vocab_size, bool(metadata.get("chat_template"))
         )
@@ -31,14 +30,14 @@ def write(source: Checkpoint) -> list[Part]:
         raise Error(f"GGUF cannot hold {error}. Use --format bin") from None
     keys |= _template_keys(metadata.pop("chat_template", None)) | {METADATA: json.dumps(metadata)}
 
-    tensors = GGUF[architecture].from_ours(config, source.tensors)
+    tensors = settings.naming_of(family).from_ours(config, source.tensors)
     if table is not None:
         tensors[settings.ROPE_TABLE] = StoredTensor.in_memory(table[:, None].view(np.uint8), table.shape, F32)
     usual = Counter(t.format.name.upper() for t in tensors.values() if len(t.shape) == 2).most_common(1)[0][0]
     labels = [kind for kind in gguf.LlamaFileType if kind.name.partition("_")[2] in (usual, f"{usual}_M")]
     keys |= {"general.file_type": int(labels[0]) if labels else None, "general.quantization_version": 2}
 
-    parts = [Part.of(_header(architecture, keys, tensors))]
+    parts = [Part.of(_header(family.gguf_name, keys, tensors))]
     for tensor in tensors.values():
         parts += [*tensor.parts(), Part.of(bytes(-tensor.shape[0] * tensor.row_bytes % ALIGNMENT))]
     return parts
@@ -55,17 +54,15 @@ def _template_keys(template: Any) -> dict[str, Any]:
     return keys | {f"{TEMPLATE}.{name}": text for name, text in named.items()}
 
 
-def _header(architecture: str, keys: dict[str, Any], tensors: dict[str, StoredTensor]) -> bytes:
+def _header(architecture: str, keys: dict[str, Any], tensors: Tensors) -> bytes:
     writer = gguf.GGUFWriter(None, architecture)
     for key, value in keys.items():
         if value is not None and value != []:
             kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
             writer.add_key_value(key, value, kind)
     for name, tensor in tensors.items():
-        size, format = (
-            tensor.shape[0] * tensor.row_bytes,
-            gguf.GGMLQuantizationType[tensor.format.name.upper()],
-        )
+        size = tensor.shape[0] * tensor.row_bytes
+        format = gguf.GGMLQuantizationType[tensor.format.name.upper()]
         writer.add_tensor_info(name, tensor.shape, np.dtype(np.float32), size, raw_dtype=format)
     with TemporaryDirectory() as folder:  # the package writes only to a file of its own
         path = Path(folder, "header")

@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from ...errors import Error
 from ...quant.formats import BF16, F16, F32
 from .. import pickles
-from ..checkpoint import Checkpoint, StoredTensor, tied_if_equal, valid_ids
+from ..checkpoint import Checkpoint, StoredTensor, Tensors, tied_if_equal, valid_ids
 from ..diagnose import about, check_present, read_head, read_json, read_text
 from ..naming import HUGGING_FACE
 from .settings import read_config
@@ -38,7 +38,7 @@ def read(folder: Path, tokenizer_path: Path | None, member: Path | None = None) 
         config = read_config(settings)
 
     files = _weight_files(folder, member)
-    stored: dict[str, StoredTensor] = {}
+    stored: Tensors = {}
     for file in files:
         with about(file):
             found = (
@@ -102,7 +102,7 @@ def _weight_files(folder: Path, member: Path | None) -> list[Path]:
     raise Error(f"no {' or '.join(WEIGHT_FILES)} here, whole or in shards with an .index.json")
 
 
-def _read_safetensors(file: Path) -> dict[str, StoredTensor]:
+def _read_safetensors(file: Path) -> Tensors:
     """The library checks that the tensors follow each other without gaps, which gives their offsets. Reading
     through it would hold up other threads, and keep the file's pages in our memory."""
     offset = 8 + int.from_bytes(read_head(file)[:8], "little")

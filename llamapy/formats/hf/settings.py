@@ -4,29 +4,11 @@ import math
 from typing import Any
 
 from ...errors import Error
+from ...families import FAMILIES, Family
 from ...graph.rope_scaling import YARN_TURNS, RopeScaling, yarn_magnitude
 from ...model import Config
 from ..diagnose import check_settings
 
-_FIELDS = {
-    "hidden_size": "dim",
-    "intermediate_size": "hidden_dim",
-    "num_hidden_layers": "n_layers",
-    "num_attention_heads": "n_heads",
-    "num_key_value_heads": "n_kv_heads",
-    "head_dim": "head_size",
-    "vocab_size": "vocab_size",
-    "max_position_embeddings": "seq_len",
-    "rms_norm_eps": "norm_epsilon",
-}
-# What transformers takes for an absent key.
-_QWEN = {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096}
-_FAMILIES: dict[str, dict[str, Any]] = {
-    "llama": {"max_position_embeddings": 2048},
-    "mistral": {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
-    "qwen2": _QWEN,
-    "qwen3": _QWEN | {"head_dim": 128},
-}
 # Settings that would change the result, with the only value of each that the forward pass computes.
 _FIXED = {
     "hidden_act": "silu",
@@ -43,25 +25,15 @@ _SCALING_KEYS = {
     "default": set(),
     "linear": {"factor"},
     "llama3": {"factor", "low_freq_factor", "high_freq_factor"},
-    "yarn": {
-        "factor",
-        "beta_fast",
-        "beta_slow",
-        "truncate",
-        "attention_factor",
-        "mscale",
-        "mscale_all_dim",
-        "finetuned",  # transformers ignores these three
-        "attn_factor",
-        "yarn_attn_factor",
-    },
+    "yarn": {"factor", "beta_fast", "beta_slow", "truncate", "attention_factor", "mscale", "mscale_all_dim"},
 }
+_SCALING_KEYS["yarn"] |= {"finetuned", "attn_factor", "yarn_attn_factor"}  # which transformers ignores
 
 
-def supported_family(given: dict[str, Any]) -> str:
-    family = str(given.get("model_type", "llama"))
-    if family not in _FAMILIES:
-        raise Error(f"model_type {family!r:.40} is not supported, only {', '.join(_FAMILIES)}")
+def supported_family(given: dict[str, Any]) -> Family:
+    model_type = str(given.get("model_type", "llama"))
+    if not (family := FAMILIES.get(model_type)):
+        raise Error(f"model_type {model_type!r:.40} is not supported, only {', '.join(FAMILIES)}")
     if method := given.get("quantization_config"):
         name = method.get("quant_method") if isinstance(method, dict) else method
         raise Error(
@@ -79,7 +51,7 @@ def read_config(given: dict[str, Any]) -> Config:
     if not isinstance(rope, dict):
         raise Error(f"the RoPE settings {rope!r:.60} are not supported")
     rope = {key: value for key, value in rope.items() if value is not None}
-    settings: dict[str, Any] = {"rms_norm_eps": 1e-6, "rope_theta": 10000.0} | _FAMILIES[family] | given
+    settings: dict[str, Any] = {"rms_norm_eps": 1e-6, "rope_theta": 10000.0} | family.hf_defaults | given
     for key, supported in _FIXED.items():
         if (value := (settings | rope).get(key)) not in (None, supported):
             raise Error(f"{key} {value!r:.40} is not supported, only {supported!r}")
@@ -88,14 +60,13 @@ def read_config(given: dict[str, Any]) -> Config:
         heads = settings["num_attention_heads"]
         settings["num_key_value_heads"] = settings.get("num_key_value_heads") or heads
         settings["head_dim"] = settings.get("head_dim") or settings["hidden_size"] // heads
-        return Config(
-            **{field: settings[key] for key, field in _FIELDS.items()},
+        return family.config_type(
+            **{field: settings[key] for key, field in family.hf_fields.items()},
             tied_classifier=bool(settings.get("tie_word_embeddings")),
             rope_theta=rope.get("rope_theta", settings["rope_theta"]),
             rope_scaling=_read_scaling(rope, settings),
-            sliding_window=_read_window(family, settings),
-            qkv_bias=family == "qwen2",
-            qk_norm=family == "qwen3",
+            family=family.name,
+            **family.fixed | family.read_hf(settings),
         )
 
 
@@ -109,55 +80,29 @@ def _read_scaling(rope: dict[str, Any], settings: dict[str, Any]) -> RopeScaling
         key, length = "original_max_position_embeddings", settings["max_position_embeddings"]
         original = settings.get(key) or rope.get(key, length)
         if kind == "llama3":
-            return RopeScaling(
-                kind, rope["factor"], original, rope["low_freq_factor"], rope["high_freq_factor"]
-            )
+            turns = rope["low_freq_factor"], rope["high_freq_factor"]
+            return RopeScaling(kind, rope["factor"], original, *turns)
         factor = rope.get("factor", length / original)
         magnitude = yarn_magnitude(factor)
-        if rope.get("mscale") and rope.get("mscale_all_dim"):
-            magnitude = yarn_magnitude(factor, rope["mscale"]) / yarn_magnitude(
-                factor, rope["mscale_all_dim"]
-            )
+        if (above := rope.get("mscale")) and (below := rope.get("mscale_all_dim")):
+            magnitude = yarn_magnitude(factor, above) / yarn_magnitude(factor, below)
         turns = rope.get("beta_slow") or YARN_TURNS[0], rope.get("beta_fast") or YARN_TURNS[1]
         truncate = bool(rope.get("truncate", True))
         return RopeScaling(kind, factor, original, *turns, truncate, rope.get("attention_factor", magnitude))
 
 
-def _read_window(family: str, settings: dict[str, Any]) -> int | None:
-    window, kinds = settings.get("sliding_window"), set(settings.get("layer_types") or [])
-    if family.startswith("qwen"):
-        window = window if settings.get("use_sliding_window") else None
-        first = settings.get("max_window_layers", 28)  # the layers from this one on slide
-        kinds = kinds or {
-            "sliding_attention" if window and index >= first else "full_attention"
-            for index in (0, settings["num_hidden_layers"] - 1)
-        }
-    if len(kinds) > 1 or kinds - {"full_attention", "sliding_attention"}:
-        raise Error(
-            "layer_types or max_window_layers: layers that differ in their attention are not supported"
-        )
-    if family == "llama" and window and window < settings["max_position_embeddings"]:
-        raise Error("sliding_window is not supported with model_type 'llama'; 'mistral' has it")
-    return None if family == "llama" or (family != "mistral" and kinds == {"full_attention"}) else window
-
-
 def config_json(config: Config) -> dict[str, Any]:
     """In the spelling that both versions read. Raises `Error` with what the file would lose."""
-    if config.qk_norm and config.qkv_bias:
-        raise Error("q and k norms together with biases")
-    window = config.sliding_window
-    family = "Qwen3" if config.qk_norm else "Qwen2" if config.qkv_bias else "Mistral" if window else "Llama"
-    settings = {"model_type": family.lower(), "architectures": [f"{family}ForCausalLM"], "hidden_act": "silu"}
-    settings |= {key: getattr(config, field) for key, field in _FIELDS.items()}
-    rest = {
+    family = FAMILIES[config.family]
+    return {
+        "model_type": family.name,
+        "architectures": [family.hf_class],
+        "hidden_act": "silu",
+        **{key: getattr(config, field) for key, field in family.hf_fields.items()},
         "tie_word_embeddings": config.tied_classifier,
         "rope_theta": float(config.rope_theta),
         "rope_scaling": config.rope_scaling and _scaling_json(config.rope_scaling),
-    }
-    if window:
-        rest |= {"sliding_window": window}
-        rest |= {"use_sliding_window": True, "max_window_layers": 0} if family != "Mistral" else {}
-    return settings | rest
+    } | family.write_hf(config)
 
 
 def _scaling_json(scaling: RopeScaling) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from ...errors import Error
 from ...system.files import Part
-from ..checkpoint import Checkpoint, StoredTensor
+from ..checkpoint import Checkpoint, Tensors
 from ..naming import HUGGING_FACE
 from .reader import NAMED_TEMPLATES, ORIGIN
 from .settings import config_json
@@ -15,14 +15,8 @@ from .tokenizer import tokenizer_contents
 
 _DTYPES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}
 # We write none of these, and a reader would take them for part of the model.
-_STRAYS = (
-    "chat_template.jinja",
-    NAMED_TEMPLATES,
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "tokenizer.model",
-    "*.index.json",
-)
+_STRAYS = ["chat_template.jinja", NAMED_TEMPLATES, "*.index.json"]
+_STRAYS += ["special_tokens_map.json", "added_tokens.json", "tokenizer.model"]
 
 
 def write(source: Checkpoint, folder: Path) -> dict[Path, list[Part]]:
@@ -47,24 +41,18 @@ def write(source: Checkpoint, folder: Path) -> dict[Path, list[Part]]:
         contents["tokenizer_config.json"]["chat_template"] = template
 
     files = {folder / name: [Part.of(_as_bytes(content))] for name, content in contents.items()}
-    return {
-        folder / "model.safetensors": _safetensors(HUGGING_FACE.from_ours(source.config, source.tensors))
-    } | files
+    weights = _safetensors(HUGGING_FACE.from_ours(source.config, source.tensors))
+    return {folder / "model.safetensors": weights} | files
 
 
-def _safetensors(tensors: dict[str, StoredTensor]) -> list[Part]:
+def _safetensors(tensors: Tensors) -> list[Part]:
     """A JSON header, then the rows. The library's own writer wants every tensor in memory at once."""
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     parts, offset = [], 0
-    for key, tensor in sorted(
-        tensors.items(), key=lambda item: -item[1].format.row_bytes(1)
-    ):  # keeps each aligned
-        end = offset + tensor.shape[0] * tensor.row_bytes
-        header[key] = {
-            "dtype": tensor.format.name.upper(),
-            "shape": tensor.shape,
-            "data_offsets": [offset, end],
-        }
+    # The widest types come first, so that every tensor is aligned.
+    for key, tensor in sorted(tensors.items(), key=lambda item: -item[1].format.row_bytes(1)):
+        end, dtype = offset + tensor.shape[0] * tensor.row_bytes, tensor.format.name.upper()
+        header[key] = {"dtype": dtype, "shape": tensor.shape, "data_offsets": [offset, end]}
         parts += tensor.parts()
         offset = end
     text = json.dumps(header).encode()

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from numba import float32
 
-from ....kv_cache.pages import PAGE
+from ....kv_cache import PAGE
 from ....quant.formats import BLOCK
 from ..abi import MAX_CACHED, MAX_QUERIES, SEGMENT, Floats, Heads, Ints, Job, Rows, Span, Step, Words
 from .language import as_floats, as_halves, as_words, inline, prefetch, prefetch_to_l2, read, round_up, row
@@ -94,7 +94,7 @@ def attention_kernels(precision: str) -> list[Callable[..., Any]]:
             if paired:
                 for i in range(0, 2 * size, BLOCK):  # sessions hold f16, which lacks a smaller number's bits
                     both = load(key + i, BLOCK)
-                    store(key + i, where_less(maximum(both, 0.0 - both), 2.0**-17, 0.0, both))
+                    store(key + i, where_less(maximum(both, -both), 2.0**-17, 0.0, both))
                 narrow(key, key, 2 * size)
                 for i in range(heads.size):
                     as_halves(values)[2 * i + place % 2] = as_halves(key)[size + i]

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ....quant.formats import BLOCK, Q4_0, Q8_0, Format
-from ..abi import Bytes, Floats, Job, Rows, Step, Tiles, activation_words
+from ..abi import Bytes, Floats, Ints, Job, Rows, Tiles, activation_words
 from .blocks import float_block, quantized_block, takes_narrowed
 from .language import as_bytes, as_words, inline, prefetch, prefetch_to_l2, prefetch_to_write, row
 from .simd import (
@@ -141,9 +141,9 @@ def matmul_kernels(format: Format) -> list[Callable[..., Any]]:
         if token < job.last:
             streaming(task, tile, token, 1, BLOCK, upcoming, 0)
 
-    def embed(job: Job, out: Rows, table: Tiles, step: Step) -> None:
+    def embed(job: Job, out: Rows, table: Tiles, tokens: Ints) -> None:
         for token in range(job.first, job.last):
-            which_tile, which_row = divmod(step.tokens[token], BLOCK)
+            which_tile, which_row = divmod(tokens[token], BLOCK)
             tile = table.data + which_tile * table.blocks * block_bytes
             for index in range(table.blocks * parts):
                 decode(row(out, token) + index * BLOCK, block_at(tile, index), index % parts, which_row)

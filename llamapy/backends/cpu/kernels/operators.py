@@ -1,4 +1,4 @@
-"""The operations that treat each token on its own. `graph.py` has their formulas.
+"""The operations that treat each token on its own. `backends/reference.py` defines them.
 
 A `Job` is the tokens that one thread is to do. `row(x, token)` points to a token's floats, and
 `load(pointer, BLOCK)` takes 32 of them into a vector, on which arithmetic works as in NumPy.
@@ -9,7 +9,7 @@ import math
 from numba import float32
 
 from ....quant.formats import BLOCK
-from ..abi import Floats, Job, Rows, Step
+from ..abi import Floats, Ints, Job, Rows
 from .language import inline, row
 from .simd import exp, fma, load, scalar, sqrt, store, sum_lanes, zeros
 
@@ -25,12 +25,12 @@ def rmsnorm(job: Job, out: Rows, x: Rows, weight: Floats, epsilon: float) -> Non
             store(row(out, token) + i, load(row(x, token) + i, BLOCK) * scale * load(weight + i, BLOCK))
 
 
-def rotations(job: Job, out: Rows, frequencies: Floats, magnitude: float, step: Step) -> None:
+def rotations(job: Job, out: Rows, frequencies: Floats, magnitude: float, positions: Ints) -> None:
     for token in range(job.first, job.last):
         clear_padding(out, token)
         turns = row(out, token)
         for pair in range(out.width // 2):
-            angle = float32(step.positions[token]) * frequencies[pair]
+            angle = float32(positions[token]) * frequencies[pair]
             turns[2 * pair], turns[2 * pair + 1] = magnitude * math.cos(angle), magnitude * math.sin(angle)
 
 
@@ -55,13 +55,13 @@ def add(job: Job, out: Rows, a: Rows, b: Rows) -> None:
 def swiglu(job: Job, out: Rows, gate: Rows, up: Rows) -> None:
     for i in range(job.first * out.stride, job.last * out.stride, BLOCK):
         g = load(gate.data + i, BLOCK)
-        store(out.data + i, g / (1.0 + exp(0.0 - g)) * load(up.data + i, BLOCK))
+        store(out.data + i, g / (1.0 + exp(-g)) * load(up.data + i, BLOCK))
 
 
-def keep_wanted(job: Job, out: Rows, x: Rows, step: Step) -> None:
+def keep_wanted(job: Job, out: Rows, x: Rows, wanted: Ints) -> None:
     for kept in range(job.first, job.last):
         for i in range(0, x.stride, BLOCK):
-            store(row(out, kept) + i, load(row(x, step.wanted[kept]) + i, BLOCK))
+            store(row(out, kept) + i, load(row(x, wanted[kept]) + i, BLOCK))
 
 
 def copy(job: Job, out: Rows, x: Rows) -> None:

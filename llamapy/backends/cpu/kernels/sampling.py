@@ -6,7 +6,8 @@ from typing import NamedTuple
 from numba import float32
 
 from ....quant.formats import BLOCK
-from ..abi import DIGITS, NO_TOKEN, Draw, Floats, Ints, Job, Rows, Words
+from ....sampling.draw import NO_TOKEN, Draw
+from ..abi import DIGITS, Floats, Ints, Job, Rows, Words
 from .language import as_floats, as_words, inline, read, round_up, row
 from .simd import exp, float_bits, load, max_lanes, maximum, scalar, store, sum_lanes, zeros
 

@@ -115,10 +115,8 @@ def lane_numbers(lanes: Any) -> Definition:
 def load(pointer: Any, lanes: Any, rows: Any = None, stride: Any = None) -> Definition:
     """`rows` runs (one by default) of `lanes` elements, `stride` elements apart. Halves become floats."""
     dtype = types.int32 if pointer.dtype == types.int32 else types.float32
-    kind, halves = (
-        VectorType(dtype, rows.literal_value if rows else 1, lanes.literal_value),
-        pointer.dtype == types.uint16,
-    )
+    kind = VectorType(dtype, rows.literal_value if rows else 1, lanes.literal_value)
+    halves = pointer.dtype == types.uint16
 
     def emit(
         context: Any, builder: ir.IRBuilder, pointer: Any, _: Any, __: Any = None, stride: Any = None
@@ -247,6 +245,10 @@ def _add(b: ir.IRBuilder, x: ir.Value, y: ir.Value) -> ir.Value:
     return b.fadd(x, y) if x.type == _FLOATS else b.add(x, y)
 
 
+def _negative(b: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    return b.fsub(_all(_FLOATS, -0.0), x) if x.type == _FLOATS else b.neg(x)
+
+
 def _less(b: ir.IRBuilder, x: ir.Value, y: ir.Value) -> ir.Value:
     return b.fcmp_ordered("<", x, y) if x.type == _FLOATS else b.icmp_signed("<", x, y)
 
@@ -267,6 +269,7 @@ for _operator, _instruction in {
     operator.rshift: ir.IRBuilder.lshr,
 }.items():
     define(_operator, _broadcasting(_instruction), [VectorType, types.Any], [types.Number, VectorType])
+define(operator.neg, _broadcasting(_negative), [VectorType])
 
 # Both keep a NaN in their first operand, so that a damaged weight shows in the logits.
 maximum = _elementwise(_maximum)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from numba import cuda
 from numpy import float32
 
-from ....kv_cache.pages import PAGE
+from ....kv_cache import PAGE
 from ..primitives import inline, kernel
 from .operators import COLUMNS, Step, turned
 from .warps import WARP, ZERO, Array, Rounded, column_and_row, natural, put, warp_max

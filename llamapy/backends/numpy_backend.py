@@ -1,0 +1,118 @@
+"""`--device numpy`: replay a graph with the definitions in `reference.py`, and compile nothing."""
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from ..graph.nodes import Attention, Input, Node, PerStep, Tensor
+from ..kv_cache import PAGE, Batch, KVCache
+from ..quant.tiles import Matrix, address
+from ..sampling.draw import NO_TOKEN, Draw, draw
+from . import reference
+from .kv_memory import KVMemory
+
+
+class Numpy:
+    name = "numpy"
+
+    def supports(self, node: Node) -> bool:
+        return True
+
+    def optimized(self, nodes: list[Node], readers: Counter[Tensor]) -> list[Node]:
+        return nodes
+
+    def load(
+        self, splits: list[list[Node]], batch: Batch, kv_cache: KVCache, result: Tensor | None = None
+    ) -> NumpyBackend:
+        return NumpyBackend(splits, result, batch, kv_cache)
+
+
+class NumpyBackend:
+    def __init__(
+        self, splits: list[list[Node]], result: Tensor | None, batch: Batch, kv_cache: KVCache
+    ) -> None:
+        nodes = [node for split in splits for node in split]
+        self._splits, self._result, self._batch = splits, result, batch
+        self.kv_memory = NumpyKVMemory(kv_cache, nodes)
+        self._last_reader = {x: node for node in nodes for x in node.tensors}
+        matrices = {address(x): x for node in nodes for x in node.weights if isinstance(x, Matrix)}
+        self._floats = {key: matrix.values() for key, matrix in matrices.items()}
+        self._values: dict[Tensor | PerStep | None, Any] = {}
+
+    def fill(self) -> None:
+        tokens, positions, _, wanted = self._batch.rows()
+        self._values = {PerStep.tokens: tokens, PerStep.positions: positions, PerStep.wanted: wanted}
+
+    @np.errstate(all="ignore")  # the sampler reports NaN and infinity
+    def run_split(self, index: int) -> None:
+        for node in self._splits[index]:
+            operands = {name: self._value(x) for name, x in node.operands.items()}
+            if isinstance(node, Input):
+                self._values[node.output] = node.values
+            elif isinstance(node, Attention):
+                self._values[node.output] = self._attention(node)
+            else:
+                self._values[node.output] = getattr(reference, node.operation)(**operands)
+            for x in node.tensors:
+                if self._last_reader[x] is node:
+                    self._values.pop(x, None)
+
+    def _value(self, operand: Any) -> Any:
+        if isinstance(operand, Matrix):
+            return self._floats[address(operand)]
+        return self._values[operand] if isinstance(operand, Tensor | PerStep) else operand
+
+    def _attention(self, node: Attention) -> np.ndarray:
+        """One sequence at a time, since each has its own keys and values."""
+        memory, layer, outputs = self.kv_memory, node.cache, []
+        here, head_shape = memory.layers.index(layer), (layer.kv_heads, layer.head_size)
+        new = np.stack([self._values[node.k], self._values[node.v]], axis=1).reshape(-1, 2, *head_shape)
+        new = new.astype(memory.dtype)
+        # As in the kernels, a token that overflows the cache gets a key of NaN, which shows in the logits.
+        new[~np.isfinite(new).all(axis=(1, 2, 3))] = np.reshape([np.nan, 0], (2, 1, 1))
+        queries = self._values[node.q]
+        for sequence, start, stop, _, _ in self._batch.chunks:
+            (q, queries), (own, new) = np.split(queries, [stop - start]), np.split(new, [stop - start])
+            for slot, pair in enumerate(own, start):
+                memory.page(sequence.pages[slot // PAGE])[slot % PAGE, here] = pair
+            pages = [memory.page(number)[:, here] for number in sequence.pages[sequence.dropped :]]
+            slots = np.concatenate(pages, dtype=np.float32)[: stop - sequence.dropped * PAGE]
+            earlier, now = np.split(slots, [start - stop])
+            cache = reference.KeysAndValues(earlier[:, 0], earlier[:, 1], layer.window)
+            outputs.append(reference.attention(q, now[:, 0], now[:, 1], cache))
+        return np.concatenate(outputs)
+
+    def array(self, tensor: Tensor) -> np.ndarray:
+        return self._values[tensor]
+
+    @np.errstate(over="ignore")  # a tiny temperature
+    def sample(self, draws: list[Draw]) -> list[int]:
+        tokens = []
+        for one in draws:
+            logits = self._values[self._result][one.row, : one.vocab_size]
+            tokens.append(draw(logits, *one[2:]) if np.isfinite(logits.max()) else NO_TOKEN)
+        return tokens
+
+    def close(self) -> None:
+        self._floats.clear()
+
+
+class NumpyKVMemory(KVMemory):
+    """A page is (PAGE, layers, keys and values, kv_heads, head_size), which is also how slots are saved."""
+
+    def __init__(self, cache: KVCache, nodes: list[Node]) -> None:
+        super().__init__(cache, nodes)
+        self._pages: dict[int, np.ndarray] = {}
+
+    def page(self, number: int) -> np.ndarray:
+        if number not in self._pages:
+            shape = PAGE, len(self.layers), 2, self._layer.kv_heads, self._layer.head_size
+            self._pages[number] = np.zeros(shape, self.dtype)
+        return self._pages[number]
+
+    def read(self, number: int, place: int, slots: np.ndarray) -> None:
+        slots[...] = self.page(number)[place : place + len(slots)]
+
+    def write(self, number: int, place: int, slots: np.ndarray) -> None:
+        self.page(number)[place : place + len(slots)] = slots

@@ -1,0 +1,54 @@
+"""Putting a checkpoint's weights in memory, as the kernels read them."""
+
+from collections import deque
+from collections.abc import Generator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+
+from ..backends.cpu.machine import usable_cores
+from ..formats.bin import kernel_order
+from ..formats.checkpoint import Tensors
+from ..progress import Progress
+from ..quant.formats import aligned_zeros
+from ..quant.tiles import Matrix, NamedArray, Weight
+from ..system.files import Part
+
+MAX_THREADS = 8  # more would only wait for the disk, or for the interpreter
+
+
+def made_in_order(parts: list[Part]) -> Generator[np.ndarray]:
+    """Each part's bytes, while other threads make the next few."""
+    threads = min(usable_cores(), MAX_THREADS)
+    pending: deque[Future[np.ndarray]] = deque()
+    with ThreadPoolExecutor(threads) as pool:
+        for part in parts:
+            pending.append(pool.submit(part.make))
+            if len(pending) > 4 * threads:
+                yield pending.popleft().result().ravel().view(np.uint8)
+        while pending:
+            yield pending.popleft().result().ravel().view(np.uint8)
+
+
+def load_tensors(tensors: Tensors, progress: Progress) -> dict[str, Weight]:
+    """Tiles that a file has stay where they are mapped. The rest go into one allocation."""
+    loose = {name: tensor for name, tensor in tensors.items() if len(tensor.shape) == 2 and not tensor.tiled}
+    parts = [part for tensor in loose.values() for part in kernel_order(tensor)]
+    memory, done = aligned_zeros(sum(part.size for part in parts)), 0
+    for tiles in made_in_order(parts):
+        memory[done : done + len(tiles)] = tiles
+        done += len(tiles)
+        progress("converting", done, len(memory))
+
+    weights: dict[str, Weight] = {}
+    for name, tensor in tensors.items():
+        if name in loose:
+            data, memory = np.split(memory, [tensor.format.nbytes(tensor.shape)])
+            weights[name] = Matrix(tensor.format, tensor.shape, data, name)
+        elif tensor.tiled:
+            weights[name] = replace(tensor.tiled, name=name)
+        else:
+            weights[name] = vector = tensor.values(0, tensor.shape[0]).ravel().view(NamedArray)
+            vector.name = name
+    return weights

@@ -1,0 +1,62 @@
+"""A model on its devices: chunks of sequences go in, and logits come out."""
+
+from functools import cached_property
+
+import numpy as np
+
+from ..backends.executor import Executor
+from ..backends.splitting import Placement
+from ..errors import CacheFull
+from ..families.assembly import assemble_weights, record_graph
+from ..formats.checkpoint import Checkpoint
+from ..formats.session import fingerprint
+from ..kv_cache import UNLIMITED, Batch, Chunk, KVCache, Sequence
+from ..quant.tiles import Weight
+
+BATCH_CAPACITY = 256  # tokens in a step: enough to keep the matmuls busy, and Ctrl-C waits for one step only
+
+
+class ModelRunner:
+    def __init__(
+        self, source: Checkpoint, tensors: dict[str, Weight], cache: KVCache, placement: Placement
+    ) -> None:
+        self.config, self.cache, self.placement = source.config, cache, placement
+        self._tensors, self._weight_file, self._batch = tensors, source.mapped, Batch(BATCH_CAPACITY)
+        self.weights = assemble_weights(self.config, tensors)
+        self.graph = record_graph(self.config, self.weights, cache.layers)
+        self.executor = Executor(self.graph.nodes, self._batch, cache, placement)
+
+    def forward(self, chunks: list[Chunk]) -> np.ndarray:
+        """(wanted slots, vocab_size), valid until the next call. The chunks' slots must be reserved."""
+        self._batch.chunks = chunks
+        logits = self.executor.run()
+        self.check_weights()
+        return logits
+
+    def prefill(self, sequence: Sequence, first_wanted: int = UNLIMITED) -> np.ndarray | None:
+        """Compute all that one sequence lacks. Returns the last step's logits, if there was a step."""
+        cache, logits = self.cache, None
+        if not sequence.pages and sequence.tokens:
+            with cache:
+                cache.adopt(sequence, *cache.match(sequence, min(len(sequence.tokens), first_wanted)))
+        while sequence.computed < len(sequence.tokens):
+            with cache:
+                chunk = cache.next_chunk(sequence, BATCH_CAPACITY, first_wanted)
+                if not chunk:
+                    cache.release(sequence)
+                    raise CacheFull("the KV cache is too full to compute a sequence again")
+            logits = self.forward([chunk])
+            with cache:
+                cache.advance(sequence, chunk.stop)
+        return logits
+
+    def check_weights(self) -> None:
+        """Raises `FileChanged` if they are no longer those that were loaded."""
+        if self._weight_file:
+            self._weight_file.check()
+
+    @cached_property
+    def fingerprint(self) -> str:
+        hashed = fingerprint(self.config, self._tensors)
+        self.check_weights()
+        return hashed

@@ -1,0 +1,55 @@
+"""Everything that is decided about a model before its weights are read. `load` and `info` both use it."""
+
+from typing import Any
+
+from ..backends.splitting import Placement
+from ..errors import Error
+from ..formats.checkpoint import Checkpoint
+from ..formats.locate import PathLike, open_checkpoint, open_draft
+from ..progress import Progress
+from .devices import DeviceChoice, divide_memory, host_share, open_device
+from .resources import Footprint, choose_context, choose_threads
+
+
+class LoadPlan:
+    """Each list has an entry for the model, and then one for its draft model, if it has one."""
+
+    def __init__(
+        self,
+        sources: list[Checkpoint],
+        device: DeviceChoice,
+        threads: int | None = None,
+        context: int | None = None,
+        quantize: str | None = None,
+        cache_memory: int | str | None = None,
+        speculate: bool | None = None,
+    ) -> None:
+        self.models = [Footprint.of(source, quantize) for source in sources]
+        self.caches, gpu_layers = divide_memory(self.models, context, cache_memory, device)
+        self.context = choose_context(context, sources[0].config.seq_len, self.caches[0])
+        self.threads, self.gpu_layers = choose_threads(threads, self.models[0].weight_bytes), gpu_layers[0]
+        self.placements = [
+            Placement(device.host(self.threads), device.gpu, host_share(model, layers))
+            for model, layers in zip(self.models, gpu_layers, strict=True)
+        ]
+        # Only the CPU's logits are the same in any batch. Elsewhere, drafts could change the text.
+        self.speculate = (len(sources) > 1 or device.name == "cpu") if speculate is None else speculate
+
+
+def plan_load(
+    source: PathLike,
+    tokenizer: PathLike | None,
+    draft: PathLike | None,
+    device: str,
+    gpu_layers: int | None,
+    progress: Progress,
+    **options: Any,  # the others of `LoadPlan`
+) -> LoadPlan:
+    if options["quantize"] not in (None, "q8_0", "q4_0"):
+        raise Error(f"quantize is {options['quantize']!r}, but must be 'q8_0' or 'q4_0'")
+    if draft is not None and options["speculate"] not in (None, True):
+        raise Error("a draft model is only used to speculate, which is turned off")
+    chosen, sources = open_device(device, gpu_layers), [open_checkpoint(source, tokenizer, progress)]
+    if draft is not None:
+        sources.append(open_draft(draft, tokenizer, sources[0], progress))
+    return LoadPlan(sources, chosen, **options)
