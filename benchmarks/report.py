@@ -25,7 +25,7 @@ class Result(NamedTuple):
         return min((median(map(truediv, ours, theirs, strict=True)) for theirs in rivals), default=None)
 
 
-BEST = "llama.cpp", "OpenVINO"
+BEST = "llama.cpp", "OpenVINO", "ik_llama.cpp"
 OURSELVES = ("undisturbed",), ("Python API",)  # ceilings, and not rivals
 # For each table: the heading of each ratio, and the engines that it is taken against.
 RATIOS: dict[str, dict[str, tuple[str, ...]]] = {
@@ -110,9 +110,7 @@ def chart(results: list[Result]) -> str:
     bars = axes.barh(labels, ratios, color=["#2a7ab0" if ratio >= 1 else "#c0392b" for ratio in ratios])
     axes.bar_label(bars, fmt="%.2f", padding=3, fontsize=8)
     axes.axvline(1, color="black", linewidth=1)
-    axes.set(
-        xlabel="llamapy's rate over the faster of llama.cpp and OpenVINO", ylim=(len(results) - 0.4, -0.6)
-    )
+    axes.set(xlabel="llamapy's rate over that of the fastest other engine", ylim=(len(results) - 0.4, -0.6))
     axes.tick_params(labelsize=8)
     axes.spines[["top", "right"]].set_visible(False)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": ""}), StringIO() as out:

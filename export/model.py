@@ -1,6 +1,7 @@
 """LLaMA in PyTorch. Its state dict and `ModelArgs` are llama2.c's, so it loads that project's checkpoints.
 
 `forward` in `llamapy/model.py` is the same computation, and `compare.py` sets the two side by side.
+`train.py` trains it.
 """
 
 from dataclasses import dataclass

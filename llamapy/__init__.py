@@ -14,11 +14,7 @@ if TYPE_CHECKING:
     from .exporting import export
     from .sampling.logprobs import Logprob
 
-_HOMES = {
-    "Logprob": "sampling.logprobs",
-    "Entry": "engine.editing",
-    "export": "exporting",
-}  # `api` has the others
+_HOMES = {"Logprob": "sampling.logprobs", "Entry": "engine.editing", "export": "exporting"}  # or else `api`
 
 __all__ = [
     "CacheFull",

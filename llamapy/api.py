@@ -277,9 +277,8 @@ class Model:
         """The ids that generation starts from. Text gets BOS if the model expects it; ids never do."""
         if isinstance(prompt, str):
             if self.tokenizer.far_exceeds(prompt, self.context):
-                raise PromptTooLong(
-                    f"the prompt has {len(prompt):,} characters, but the context holds {self.context} tokens"
-                )
+                size = f"{len(prompt):,} characters"
+                raise PromptTooLong(f"the prompt has {size}, but the context holds {self.context} tokens")
             prompt = self.tokenizer.encode(prompt, bos=self.tokenizer.adds_bos or not prompt)
         return self._startable(prompt)
 
@@ -313,9 +312,8 @@ class Model:
         """Kernels check no bounds, so every token passes through here."""
         tokens = checked_ids(token_ids, self.config.vocab_size)
         if len(tokens) > self.context:
-            raise PromptTooLong(
-                f"the prompt has {len(tokens)} tokens, but the context holds {self.context}; shorten it"
-            )
+            size = f"{len(tokens)} tokens"
+            raise PromptTooLong(f"the prompt has {size}, but the context holds {self.context}; shorten it")
         return tokens
 
 

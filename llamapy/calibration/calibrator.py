@@ -8,7 +8,7 @@ import numpy as np
 from ..analysis.perplexity import Scorer, measure
 from ..convert.dtypes import converted
 from ..errors import Error
-from ..formats.checkpoint import Checkpoint, StoredTensor
+from ..formats.checkpoint import Checkpoint
 from ..loading.resources import Footprint, choose_threads
 from ..model import Config
 from ..progress import Progress, no_progress
@@ -43,10 +43,7 @@ class Calibrator:
         if source.config.seq_len < 4:
             raise Error(f"a context of {source.config.seq_len} tokens is too short to calibrate on")
         self._source, self._uncalibrated, self._tensors = source, uncalibrated, dict(uncalibrated.tensors)
-        latest = {
-            name: StoredTensor(tensor.shape, tensor.format, partial(self._read, name))
-            for name, tensor in self._tensors.items()
-        }
+        latest = {n: replace(x, read=partial(self._read, n), tiled=None) for n, x in self._tensors.items()}
         self.model = replace(uncalibrated, tensors=latest)
 
     def _read(self, name: str, start: int, stop: int) -> np.ndarray:

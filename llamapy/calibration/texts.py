@@ -43,15 +43,10 @@ def calibration_texts(
         sample = partial(model.stream, temperature=1, top_p=1, ignore_eos=True)
         for start in range(0, count, at_once):
             progress("sampling", start, count)
-            streams = {
-                index: sample(
-                    texts[index],
-                    length - len(texts[index]),
-                    seed=dice.getrandbits(64),
-                    logit_bias=None if index in chats else endless,
-                )
-                for index in range(count)[start : start + at_once]
-            }
+            streams = {}
+            for index in range(count)[start : start + at_once]:
+                room, bias = length - len(texts[index]), None if index in chats else endless
+                streams[index] = sample(texts[index], room, seed=dice.getrandbits(64), logit_bias=bias)
             for index, stream in streams.items():
                 texts[index] += stream.result().tokens
     progress("sampling", count, count)

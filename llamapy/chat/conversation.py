@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable, Mapping
 from functools import cache
+from itertools import takewhile
 from typing import Any
 
 from ..errors import Error, PromptTooLong
@@ -53,9 +54,7 @@ def without_oldest(messages: list[Message], count: int) -> list[Message]:
 
 
 def _system_length(messages: list[Message]) -> int:
-    return next(
-        (i for i, m in enumerate(messages) if m["role"] not in ("system", "developer")), len(messages)
-    )
+    return len(list(takewhile(lambda message: message["role"] in ("system", "developer"), messages)))
 
 
 def _turn_starts(messages: list[Message]) -> list[int]:

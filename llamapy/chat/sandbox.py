@@ -42,15 +42,12 @@ def _compiled(source: str) -> Template:
         raise ValueError(message)
 
     def to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **style: Any) -> str:
-        return json.dumps(
-            value, ensure_ascii=ensure_ascii, indent=indent, **style
-        )  # Jinja's escapes for HTML
+        """Jinja's own filter escapes for HTML."""
+        return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **style)
 
     extensions: list[Any] = [_GenerationTag, "jinja2.ext.loopcontrols"]
     sandbox = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
     sandbox.filters["tojson"] = to_json
-    sandbox.globals |= {
-        "raise_exception": raise_exception,
-        "strftime_now": lambda format: datetime.now().strftime(format),
-    }
+    sandbox.globals["raise_exception"] = raise_exception
+    sandbox.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
     return sandbox.from_string(source)

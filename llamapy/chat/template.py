@@ -34,9 +34,8 @@ class ChatTemplate:
         """`source` is a template, or a list of named ones."""
         self._tokenizer = tokenizer
         try:
-            named = (
-                {"default": source} if isinstance(source, str) else {t["name"]: t["template"] for t in source}
-            )
+            listed = [{"name": "default", "template": source}] if isinstance(source, str) else source
+            named = {entry["name"]: entry["template"] for entry in listed}
             self._plain, self._with_tools = named["default"], named.get("tool_use", named["default"])
             for text in {self._plain, self._with_tools}:
                 call_isolated("chat.sandbox", "check", text)
@@ -50,10 +49,8 @@ class ChatTemplate:
         self._control = tokenizer.control_pattern
 
     def render(self, messages: list[Any], variables: Mapping[str, Any]) -> str:
-        tokenizer, ends = (
-            self._tokenizer,
-            {"bos_token": self._tokenizer.bos_id, "eos_token": self._tokenizer.eos_id},
-        )
+        tokenizer = self._tokenizer
+        ends = {"bos_token": tokenizer.bos_id, "eos_token": tokenizer.eos_id}
         named = {name: tokenizer.spelling(token) for name, token in ends.items() if token is not None}
         context = _without_nulls(named | tokenizer.named_tokens)
         context |= {"add_generation_prompt": True, "tools": None, "documents": None, **variables}

@@ -7,9 +7,7 @@ from typing import Any, NoReturn
 
 MODEL_HELP = "a .bin, GGUF or PyTorch file, a Hugging Face or Meta folder, or a hub id (owner/name[/file])"
 DEVICE_HELP = "cuda: an NVIDIA GPU; numpy: the slow reference, which compiles nothing"
-_TEXT_OPTIONS = {"-i": "--prompt", "-y": "--system"} | {
-    name: name for name in ("--prompt", "--system", "--stop")
-}
+_TEXT_OPTIONS = {"-i": "--prompt", "-y": "--system"} | {x: x for x in ("--prompt", "--system", "--stop")}
 
 
 class Parser(ArgumentParser):
@@ -21,9 +19,7 @@ class Parser(ArgumentParser):
 
 
 def parse(argv: list[str]) -> Namespace:
-    parser = Parser(
-        prog="llamapy", description="Run LLaMA models on a CPU. `llamapy MODEL` is `llamapy run MODEL`."
-    )
+    parser = Parser(prog="llamapy", description="Run LLaMA models. `llamapy MODEL` is `llamapy run MODEL`.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, summary: str, *option_groups: Callable[[ArgumentParser], None]) -> None:
@@ -38,16 +34,8 @@ def parse(argv: list[str]) -> Namespace:
     command("serve", "answer OpenAI's HTTP API", _model, _serve, _loading)
     command("export", "convert a model to another format", partial(_model, name="SOURCE"), _export, _json)
     command("info", "describe a model, and how it would run here", _model, _loading, _json)
-    command(
-        "tokenize", "show a text's ids and pieces; MODEL may be a bare tokenizer", _model, _tokenize, _json
-    )
-    command(
-        "perplexity",
-        "measure how well a model predicts a text, as llama.cpp does",
-        _model,
-        _perplexity,
-        _json,
-    )
+    command("tokenize", "show a text's ids and pieces; MODEL may be a tokenizer", _model, _tokenize, _json)
+    command("perplexity", "score how well a model predicts a text", _model, _perplexity, _json)
     command("bench", "measure prefill and decode speed", _model, _bench, _loading, _json)
     command("trace", "draw a prompt's way through the model, as a web page", _model, _trace, _loading, _json)
     command("graph", "show the recorded graph and its memory", _model, _graph, _loading, _json)
@@ -77,12 +65,10 @@ def _loading(parser: ArgumentParser, context: str = "default and limit: the trai
     parser.add_argument("--cache-memory", metavar="SIZE", help="the KV cache's limit, such as 2GB")
     parser.add_argument("--device", choices=["cpu", "cuda", "numpy"], default="cpu", help=DEVICE_HELP)
     parser.add_argument("--gpu-layers", type=int, metavar="N", help="default with cuda: as many as fit")
-    guessing = parser.add_mutually_exclusive_group().add_argument
-    guessing("--draft", metavar="MODEL", help="guess ahead with this small model")
-    guessing(
-        "--no-speculate", dest="speculate", action="store_false", default=None, help="do not guess ahead"
-    )
-    parser.add_argument("--speculate", action="store_true", default=None, help="guess ahead even with cuda")
+    drafting = parser.add_mutually_exclusive_group().add_argument
+    drafting("--draft", metavar="MODEL", help="let this small model draft the next tokens")
+    drafting("--no-speculate", dest="speculate", action="store_false", default=None, help="make no drafts")
+    parser.add_argument("--speculate", action="store_true", default=None, help="make drafts on any device")
 
 
 def _json(parser: ArgumentParser) -> None:
@@ -100,20 +86,10 @@ _optional_text = partial(_text, required=False)
 
 def _run(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "-n",
-        "--steps",
-        type=int,
-        metavar="N",
-        help="positions, the prompt's included; 0 is the whole context",
-    )
+    add("-n", "--steps", type=int, metavar="N", help="positions, the prompt's too; 0 is the whole context")
     add("-y", "--system", metavar="TEXT", help="the system prompt of a chat")
     add("-m", "--mode", choices=["generate", "chat"], help="as in llama2.c: `run -m chat` is `chat`")
-    add(
-        "--session",
-        metavar="FILE",
-        help="go on from this file if it exists, and save the KV cache and a chat's messages there",
-    )
+    add("--session", metavar="FILE", help="resume from this file, and save the cache and messages in it")
     add("--no-echo", action="store_true", help="print the continuation alone")
 
 
@@ -123,19 +99,11 @@ def _sampling(parser: ArgumentParser) -> None:
     add("-p", "--top-p", type=float, metavar="P", help="0 or 1 turns it off; default: 0.9")
     add("-s", "--seed", type=int, default=0, metavar="N", help="default, or 0: random")
     add(
-        "--max-tokens",
-        type=int,
-        metavar="N",
-        help="new tokens; default: 256, or no limit in a chat or with -n",
+        "--max-tokens", type=int, metavar="N", help="new ones; default: 256, or no limit in a chat or with -n"
     )
     add("--top-k", type=int, metavar="K", help="keep the K likeliest tokens; 0 turns it off")
     add("--min-p", type=float, metavar="P", help="keep tokens at least P times as likely as the likeliest")
-    add(
-        "--repeat-penalty",
-        type=float,
-        metavar="X",
-        help="weaken the tokens of the text so far; 1 turns it off",
-    )
+    add("--repeat-penalty", type=float, metavar="X", help="weaken the tokens so far; 1 turns it off")
     add("--presence-penalty", type=float, metavar="X", help="subtract from each generated token's logit")
     add("--frequency-penalty", type=float, metavar="X", help="the same, for each time that it was generated")
     add("--logit-bias", type=_bias, action="append", default=[], metavar="ID=X", help="may be repeated")
@@ -170,14 +138,8 @@ def _export(parser: ArgumentParser) -> None:
     add("--dtype", choices=["f32", "f16", "bf16", "q8_0", "q4_0"], help="default: as stored")
     add("--format", choices=formats, help="default: gguf for a .gguf name, else bin")
     add("--force", action="store_true", help="replace a different file of that name")
-    add(
-        "--calibrate",
-        nargs="?",
-        const=True,
-        default=False,
-        metavar="TEXT_FILE",
-        help="take minutes to make q4_0 more accurate, on text that the model writes or on this",
-    )
+    summary = "take minutes to make q4_0 more accurate, on text that the model writes or on this"
+    add("--calibrate", nargs="?", const=True, default=False, metavar="TEXT_FILE", help=summary)
     add("-s", "--seed", type=int, default=0, metavar="N", help="of the text that it writes; default: 0")
 
 

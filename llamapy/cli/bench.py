@@ -107,9 +107,8 @@ def draft_speedup(model: Model, new_tokens: int, seed: int) -> float:
 
 def decode_rate(model: Model, sequences: int, prompt_tokens: int, new_tokens: int) -> float:
     """In total. The first call leaves the prompts in the cache, so the second only decodes."""
-    prompts: list[Prompt] = [
-        random.choices(range(model.tokenizer.vocab_size), k=prompt_tokens or 1) for _ in range(sequences)
-    ]
+    ids = range(model.tokenizer.vocab_size)
+    prompts: list[Prompt] = [random.choices(ids, k=prompt_tokens or 1) for _ in range(sequences)]
     model.generate(prompts, max_tokens=1)
     start = time.perf_counter()
     done = model.generate(prompts, max_tokens=new_tokens, ignore_eos=True)

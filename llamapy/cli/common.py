@@ -56,12 +56,8 @@ def progress_bars(smallest: int = 16 << 20) -> Iterator[Progress]:
         if bars is None:
             from rich import console, progress
 
-            columns = (
-                "{task.description}",
-                progress.BarColumn(),
-                "{task.fields[count]}",
-                progress.TimeRemainingColumn(),
-            )
+            bar, remaining = progress.BarColumn(), progress.TimeRemainingColumn()
+            columns = "{task.description}", bar, "{task.fields[count]}", remaining
             bars = stack.enter_context(progress.Progress(*columns, console=console.Console(stderr=True)))
         if task not in tasks:
             tasks[task] = bars.add_task(task, total=total, count="")
@@ -75,11 +71,8 @@ def progress_bars(smallest: int = 16 << 20) -> Iterator[Progress]:
 def print_report(options: Namespace, facts: dict[str, Any], lines: dict[str, str]) -> None:
     """The facts for programs, or the labelled lines for people."""
     width = max(map(len, lines)) + 2
-    print(
-        json.dumps(facts, indent=2)
-        if options.json
-        else "\n".join(printable(f"{k:{width}}{v}") for k, v in lines.items())
-    )
+    text = "\n".join(printable(f"{label:{width}}{value}") for label, value in lines.items())
+    print(json.dumps(facts, indent=2) if options.json else text)
 
 
 def read_text(name: str) -> str:

@@ -26,12 +26,8 @@ def main(options: Namespace) -> None:
         )
     source_bytes, files = exported
     sizes = {str(path): size for path, size in files.items()}
-    facts = {
-        "output": options.output,
-        "bytes": sum(sizes.values()),
-        "source_bytes": source_bytes,
-        "files": sizes,
-    }
+    total = sum(sizes.values())
+    facts = {"output": options.output, "bytes": total, "source_bytes": source_bytes, "files": sizes}
     listed = {f"from {options.model}": source_bytes} | {f"to {path}": size for path, size in sizes.items()}
     lines = {label: megabytes(size) for label, size in listed.items()}
     if report := exported.calibration:

@@ -14,15 +14,8 @@ def main(options: Namespace) -> None:
         model = stack.enter_context(load_model(options))
         progress, reference = stack.enter_context(progress_bars()), None
         if options.against:
-            reference = stack.enter_context(
-                load(
-                    options.against,
-                    options.tokenizer,
-                    options.threads,
-                    cache_memory=options.cache_memory,
-                    progress=progress,
-                )
-            )
+            shared = {name: getattr(options, name) for name in ("tokenizer", "threads", "cache_memory")}
+            reference = stack.enter_context(load(options.against, **shared, progress=progress))
         result = model.perplexity(text, options.context, options.chunks, reference, progress=progress)
 
     lines = {

@@ -25,9 +25,8 @@ def main(options: Namespace) -> None:
         write("\n")
 
         if session.tokens:
-            notice(
-                f"{stream.result().cached_tokens} of the prompt's {len(tokens)} tokens came from the session"
-            )
+            cached = stream.result().cached_tokens
+            notice(f"{cached} of the prompt's {len(tokens)} tokens came from the session")
         if options.session is not None:
             model.save_session(options.session, tokens + stream.tokens)
         check_ending(options, stream, model.context)

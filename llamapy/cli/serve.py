@@ -20,9 +20,8 @@ def main(options: Namespace) -> None:
     grace = whole_number("--grace", options.grace, 0, 86400)
     # An empty key is an error: it is usually a secret that failed to load.
     key = os.environ.get("LLAMAPY_API_KEY") if options.api_key is None else options.api_key
-    listener, access = listen(
-        options.host, port, key and key.strip(), options.allow_host, options.allow_origin
-    )
+    allowed = options.allow_host, options.allow_origin
+    listener, access = listen(options.host, port, key and key.strip(), *allowed)
     with listener, load_model(options) as model:
         asyncio.run(serve(model, _public_name(options.model), listener, access, queue, grace))
 

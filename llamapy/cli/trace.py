@@ -31,11 +31,9 @@ def main(options: Namespace) -> None:
     with about(output):
         write_atomically({output: [page]})
     tokens, operations = len(facts["tokens"]), len(facts["operations"])
-    print_report(
-        options,
-        {"output": options.output, "bytes": len(page), "tokens": tokens, "operations": operations},
-        {options.output: f"{megabytes(len(page))}; tokens: {tokens}, operations: {operations}"},
-    )
+    report = {"output": options.output, "bytes": len(page), "tokens": tokens, "operations": operations}
+    line = f"{megabytes(len(page))}; tokens: {tokens}, operations: {operations}"
+    print_report(options, report, {options.output: line})
 
 
 def _check_replaceable(path: Path) -> None:

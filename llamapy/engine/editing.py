@@ -174,9 +174,7 @@ class SequenceEditor:
             if len(data) != size or header.first % PAGE or dropped > cache.first_visible_page(stop):
                 raise Error("the session's header does not fit its data")
             if (needed := max(header.positions, default=0) + 1) > self._context:
-                raise Error(
-                    f"the session needs a context of {needed} tokens, but this one holds {self._context}"
-                )
+                raise Error(f"the session needs a context of {needed} tokens, but this holds {self._context}")
         edited = UNLIMITED if header.edited is None else header.edited
         with (
             self._locked(),

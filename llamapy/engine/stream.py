@@ -65,16 +65,9 @@ class Stream(Iterator[str]):
         for _ in self:
             pass
         request = self._request
-        return Completion(
-            self.text,
-            self.tokens,
-            str(request.finish_reason),
-            self.logprobs,
-            request.prompt_length,
-            min(request.cached_tokens or 0, request.prompt_length),
-            self.dropped_messages,
-            self.prompt_logprobs,
-        )
+        made = self.text, self.tokens, str(request.finish_reason), self.logprobs
+        cached = min(request.cached_tokens or 0, request.prompt_length)
+        return Completion(*made, request.prompt_length, cached, self.dropped_messages, self.prompt_logprobs)
 
     @property
     def text(self) -> str:

@@ -98,9 +98,8 @@ def write(source: Checkpoint) -> list[Part]:
         entries[name] = {"format": format, "shape": tensor.shape, "layout": layout, "offset": offset}
         parts += [Part.of(bytes(offset - size)), *kernel_order(tensor)]
         size = offset + tensor.format.nbytes(tensor.shape)
-    settings = {
-        key: getattr(tokenizer, key) for key in ("kind", "bos_id", "eos_id", "adds_bos", "named_tokens")
-    }
+    keys = "kind", "bos_id", "eos_id", "adds_bos", "named_tokens"
+    settings = {key: getattr(tokenizer, key) for key in keys}
     header = {
         "config": (config := asdict(source.config)),
         "family": config.pop("family"),
@@ -124,7 +123,5 @@ def kernel_order(tensor: StoredTensor) -> list[Part]:
 
     if len(tensor.shape) == 1:
         return tensor.parts()
-    return [
-        Part(tensor.format.nbytes((stop - start, tensor.columns)), partial(tiles, start, stop))
-        for start, stop in tensor.chunks()
-    ]
+    size = tensor.format.nbytes
+    return [Part(size((b - a, tensor.columns)), partial(tiles, a, b)) for a, b in tensor.chunks()]

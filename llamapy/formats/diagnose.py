@@ -55,10 +55,8 @@ def check_settings(settings: dict[str, Any], known: Collection[str] | None = Non
 
 def is_pickle(head: bytes) -> bool:
     """As `torch.save` writes one: in a zip archive, or bare before 2020."""
-    return (
-        bool(re.match(rb"(?s)PK\x03\x04.*data\.pkl|\x80[\x02-\x05][\x8a\x95}c]", head))
-        and head[8:10] != b'{"'
-    )
+    start = re.match(rb"(?s)PK\x03\x04.*data\.pkl|\x80[\x02-\x05][\x8a\x95}c]", head)
+    return bool(start) and head[8:10] != b'{"'  # a safetensors file may start alike
 
 
 def read_head(path: Path) -> bytes:

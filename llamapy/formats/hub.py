@@ -36,9 +36,8 @@ def download(hub_id: str, progress: Progress, weights: bool) -> Path:
         return Path(snapshot_download(repository, allow_patterns=patterns, tqdm_class=bar))
 
     def is_news(record: logging.LogRecord) -> bool:
-        return not record.getMessage().startswith(
-            "No files matched"
-        )  # we try several, and report the outcome
+        """We try several patterns, and report the outcome ourselves."""
+        return not record.getMessage().startswith("No files matched")
 
     log = logging.getLogger(snapshot_download.__module__)
     log.addFilter(is_news)
@@ -47,13 +46,10 @@ def download(hub_id: str, progress: Progress, weights: bool) -> Path:
     except Error as error:
         raise Error(f"{hub_id}: {error}") from None
     except errors.GatedRepoError:
-        raise Error(
-            f"{repository} is gated: accept its terms on huggingface.co, then run `hf auth login`"
-        ) from None
+        remedy = "accept its terms on huggingface.co, then run `hf auth login`"
+        raise Error(f"{repository} is gated: {remedy}") from None
     except errors.RepositoryNotFoundError, errors.HFValidationError:
-        raise Error(
-            f"{hub_id} is neither a path here nor a model that you can see on huggingface.co"
-        ) from None
+        raise Error(f"{hub_id} is neither a path here nor a model that you can see on the hub") from None
     except Exception as error:  # the network can fail in as many ways as its libraries have exceptions
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         raise Error(f"{hub_id} is no path here, and downloading it failed: {cause}") from error
@@ -65,9 +61,8 @@ def _fetch_model(repository: str, file: str, weights: bool, fetch: Callable[[lis
     if not file:
         if weights:  # before gigabytes of them
             cached = try_to_load_from_cache(repository, "config.json")
-            supported_family(
-                read_json(Path(cached) if isinstance(cached, str) else fetch(["config.json"]) / "config.json")
-            )
+            settings = Path(cached) if isinstance(cached, str) else fetch(["config.json"]) / "config.json"
+            supported_family(read_json(settings))
         for patterns in _WEIGHTS if weights else [["tokenizer.*"]]:
             folder = fetch(_SMALL_FILES + patterns * weights)
             if any(folder.glob(patterns[0])):
@@ -77,9 +72,7 @@ def _fetch_model(repository: str, file: str, weights: bool, fetch: Callable[[lis
             return folder  # whose reader names what is missing
     patterns = [SHARD.sub(r"-?????-of-\2.gguf", escape(file))]
     if file.endswith((".bin", ".pt")):  # llama2.c's, whose tokenizer lies beside it
-        patterns += [
-            (PurePosixPath(file).parent / name).as_posix() for name in ("tok*.bin", "tokenizer.model")
-        ]
+        patterns += [(PurePosixPath(file).parent / x).as_posix() for x in ("tok*.bin", "tokenizer.model")]
     path = fetch(patterns) / file
     if not path.exists():
         raise Error(f"this is no path here, and {repository} has no such file")

@@ -107,9 +107,7 @@ def _read_header(head: bytes) -> tuple[int, Config, int]:
 
 def _stored_size(count: int, group_size: int) -> int:
     if group_size and count % group_size:
-        raise Error(
-            f"the header is damaged: groups of {group_size} do not divide a matrix of {count} weights"
-        )
+        raise Error(f"the header is damaged: groups of {group_size} do not divide {count} weights")
     return count + 4 * count // group_size if group_size else 4 * count
 
 

@@ -33,9 +33,8 @@ def write(version: int, source: Checkpoint) -> tuple[list[Part], bytes]:
         rest = config.vocab_size, config.seq_len, config.tied_classifier, group_size
         header = (MAGIC + struct.pack("<8i?i", version, *sizes, *rest)).ljust(256, b"\0")
     else:
-        header = struct.pack(
-            "<7i", *sizes, config.vocab_size * (1 if config.tied_classifier else -1), config.seq_len
-        )
+        signed_size = config.vocab_size if config.tied_classifier else -config.vocab_size
+        header = struct.pack("<7i", *sizes, signed_size, config.seq_len)
 
     parts = [Part.of(header)]
     for name in order(version, config):

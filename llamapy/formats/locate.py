@@ -75,9 +75,8 @@ def open_tokenizer(
     given = Path(tokenizer).expanduser() if tokenizer else None
     with about(path):
         names = set(os.listdir(path)) if path.is_dir() and not given else set()
-        if names & {"tokenizer.json", "tokenizer.model"} and (
-            "config.json" in names or "params.json" not in names
-        ):
+        is_meta = "params.json" in names and "config.json" not in names
+        if names & {"tokenizer.json", "tokenizer.model"} and not is_meta:
             from .hf import tokenizer as hf
 
             return hf.read_tokenizer(path)
@@ -110,9 +109,7 @@ def is_hub_id(name: str) -> bool:
 def _model_in(folder: Path) -> Path:
     """The model file in a folder, or the folder itself if it has a Hugging Face model, which we prefer."""
     names = sorted(file.name for file in folder.iterdir())
-    if "config.json" in names and any(
-        re.match(r"model.*\.safetensors|pytorch_model", name) for name in names
-    ):
+    if "config.json" in names and any(re.match(r"model.*\.safetensors|pytorch_model", x) for x in names):
         return folder
     if "params.json" in names and "config.json" not in names:
         return folder / "params.json"

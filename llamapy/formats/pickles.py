@@ -34,12 +34,10 @@ def load(path: Path) -> dict[Any, Any]:
                 content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
         except Exception as error:  # a damaged pickle can raise anything
             if needed := re.search(r"GLOBAL (\S+)", str(error)):
-                raise Error(
-                    f"this pickle needs {needed[1]}, which could run code; save only tensors and plain values"
-                ) from None
-            raise Error(
-                f"the file is truncated or damaged ({type(error).__name__}); download it again"
-            ) from None
+                remedy = "save only tensors and plain values"
+                raise Error(f"this pickle needs {needed[1]}, which could run code; {remedy}") from None
+            cause = type(error).__name__
+            raise Error(f"the file is truncated or damaged ({cause}); download it again") from None
         if not isinstance(content, dict):
             raise Error(f"this pickle holds a {type(content).__name__}, and no model")
         return content

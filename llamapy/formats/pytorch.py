@@ -32,9 +32,8 @@ def read_training_checkpoint(path: Path, tokenizer_path: Path | None) -> Checkpo
             "this PyTorch file has no `model` and `model_args`, as llama2.c saves them;"
             " bare weights need their params.json or config.json beside them"
         )
-    config, tensors = _model(
-        {"max_seq_len": 2048} | content["model_args"], pickles.stored_tensors(content["model"])
-    )
+    settings = {"max_seq_len": 2048} | content["model_args"]
+    config, tensors = _model(settings, pickles.stored_tensors(content["model"]))
     return llama2c.checkpoint("llama2.c training checkpoint", path, config, tensors, tokenizer_path)
 
 
@@ -148,8 +147,7 @@ def _stacked(slices: list[StoredTensor]) -> StoredTensor:
 
     def read(start: int, stop: int) -> np.ndarray:
         tops = range(start // height * height, stop, height)
-        return np.vstack(
-            [slices[top // height].read(max(start - top, 0), min(stop - top, height)) for top in tops]
-        )
+        parts = [slices[top // height].read(max(start - top, 0), min(stop - top, height)) for top in tops]
+        return np.vstack(parts)
 
     return StoredTensor((height * len(slices), columns), slices[0].format, read)

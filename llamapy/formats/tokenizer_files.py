@@ -24,11 +24,8 @@ def read_tokenizer(path: Path, rows: int = 0) -> Tokenizer:
         head = read_head(path)
         if head.startswith(header.MAGIC):
             return vocabulary.read_tokenizer(header.read(path).keys)
-        if (
-            head.startswith((b"LLAMAPY", b"24ka"))
-            or is_pickle(head)
-            or path.stat().st_size > MAX_TOKENIZER_BYTES
-        ):
+        is_model = head.startswith((b"LLAMAPY", b"24ka")) or is_pickle(head)
+        if is_model or path.stat().st_size > MAX_TOKENIZER_BYTES:
             raise Error("this is a model, or something else too large for a tokenizer")
         if head[2:4] == b"\0\0":  # the length of the longest piece, as a 32-bit integer
             return TokenizerBin(path.read_bytes())
@@ -36,9 +33,7 @@ def read_tokenizer(path: Path, rows: int = 0) -> Tokenizer:
             tokenizer = HuggingFaceTokenizer(path.read_bytes())
             return tokenizer.fitted_to(rows) if rows else tokenizer
         if _TIKTOKEN.match(head):
-            raise Error(
-                "this is a tiktoken vocabulary, as Llama 3's is; give the model's tokenizer.json with -z"
-            )
+            raise Error("this is a tiktoken vocabulary, as Llama 3's is; give its tokenizer.json with -z")
         return SentencePieceTokenizer(path.read_bytes())
 
 
@@ -56,10 +51,8 @@ def fitting_tokenizer(paths: list[Path], vocab_size: int) -> Tokenizer:
             tokenizer = read_tokenizer(path, vocab_size)
             with about(path):
                 if not 0.9 * vocab_size <= tokenizer.vocab_size <= vocab_size:
-                    raise Error(
-                        f"wrong tokenizer: it has {tokenizer.vocab_size} tokens, but the model has"
-                        f" {vocab_size}; name the right one with -z"
-                    )
+                    sizes = f"it has {tokenizer.vocab_size} tokens, but the model has {vocab_size}"
+                    raise Error(f"wrong tokenizer: {sizes}; name the right one with -z")
         except Error as error:
             problems.append(error)
         else:

@@ -13,7 +13,7 @@ from .nodes import Node, PerStep, Tensor
 
 
 class Graph:
-    """It has the methods that `backends/reference.py` has functions, so `forward` runs on either.
+    """Each function of `backends/reference.py` is a method here, so `forward` runs on either.
 
     An output is named after its weight, as `layers.0.wq`, or after its operation, as `layers.0.rope_wq`.
     """

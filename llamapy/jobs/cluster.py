@@ -46,24 +46,16 @@ class Cluster:
     def __init__(self, ray: Any, loading: dict[str, Any], defaults: dict[str, Any]) -> None:
         self._ray = ray
         # Workers run in another folder.
-        paths = {
-            key: os.path.abspath(loading[key])
-            for key in ("source", "tokenizer", "draft")
-            if loading[key] and os.path.exists(loading[key])
-        }
+        files = [key for key in ("source", "tokenizer", "draft") if loading[key]]
+        paths = {key: os.path.abspath(loading[key]) for key in files if os.path.exists(loading[key])}
         loading = loading | paths
         for key in paths.keys() - {"tokenizer"}:  # so that this process too knows which files the job reads
             with suppress(Error):  # the workers report it
                 open_checkpoint(paths[key], loading["tokenizer"])
         count, cpus, gpus = share_out(ray, loading)
         notice(f"starting {count} Ray worker{'s' * (count > 1)}")
-        remote = ray.remote(
-            num_cpus=cpus,
-            num_gpus=gpus,
-            max_concurrency=CALLS_PER_WORKER,
-            max_restarts=RESTARTS,
-            max_task_retries=RESTARTS,
-        )(RemoteWorker)
+        limits = {"max_concurrency": CALLS_PER_WORKER, "max_restarts": RESTARTS, "max_task_retries": RESTARTS}
+        remote = ray.remote(num_cpus=cpus, num_gpus=gpus, **limits)(RemoteWorker)
         self._workers = [remote.remote(loading, defaults) for _ in range(count)]
 
     def identity(self) -> str:
@@ -97,11 +89,8 @@ class Cluster:
 def share_out(ray: Any, loading: dict[str, Any]) -> tuple[int, int, int]:
     """How many workers, and the CPUs and GPUs of each. By default there is one for each node, or GPU."""
     gpus, free = int(loading["device"] == "cuda" and loading["gpu_layers"] != 0), ray.available_resources()
-    nodes = [
-        (int(x["Resources"].get("CPU", 0)), int(x["Resources"].get("GPU", 0)))
-        for x in ray.nodes()
-        if x["Alive"]
-    ]
+    alive = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    nodes = [(int(node.get("CPU", 0)), int(node.get("GPU", 0))) for node in alive]
     if gpus and free.get("GPU", 0) < 1:
         raise Error("no node of the Ray cluster has a free GPU; leave out --device cuda")
     shares = [cores // cards for cores, cards in nodes if cards] if gpus else [cores for cores, _ in nodes]

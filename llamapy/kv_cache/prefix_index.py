@@ -19,9 +19,8 @@ def digest(key: Key) -> int:
 
 def salt_digest(salt: str) -> int:
     """What a first page's key starts with, in place of 0."""
-    return int.from_bytes(
-        blake2b(salt.encode(errors="surrogatepass"), digest_size=16, person=b"salt").digest()
-    )
+    data = salt.encode(errors="surrogatepass")
+    return int.from_bytes(blake2b(data, digest_size=16, person=b"salt").digest())
 
 
 class PrefixIndex:

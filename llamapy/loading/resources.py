@@ -64,10 +64,8 @@ def choose_caches(memory: int | str | None, models: list[Footprint]) -> list[KVC
     else:
         size = _bytes(memory) if isinstance(memory, str) else whole_number("cache_memory", memory, 0)
     if size < page:
-        raise Error(
-            f"the cache memory is {size:,} bytes, but one page of {PAGE} tokens takes"
-            f" {megabytes(page)}; give more, such as 512MB"
-        )
+        needed = f"one page of {PAGE} tokens takes {megabytes(page)}"
+        raise Error(f"the cache memory is {size:,} bytes, but {needed}; give more, such as 512MB")
     limit = in_whole_groups(size // page)
     max_idle = idle_pages(limit) if memory is None else UNLIMITED
     return [KVCache(model.layers, limit, max_idle) for model in models]

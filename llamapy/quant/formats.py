@@ -87,12 +87,6 @@ Q5_1 = Format("q5_1", (_SCALE, _MINIMUM, ("fifth_bits", _WORD, 1), ("codes", _WO
 # The K formats quantise the scales too: each run's is a small whole factor times the block's.
 Q4_K = Format("q4_k", (_SCALE, _MINIMUM, ("factors", _WORD, 3), ("codes", _WORD, 32)), columns=256, bits=4)
 Q5_K = Format("q5_k", (*Q4_K.fields[:3], ("high_bits", _WORD, 8), ("codes", _WORD, 32)), columns=256, bits=5)
-Q6_K = Format(
-    "q6_k",
-    (("codes", _WORD, 32), ("high_bits", _WORD, 16), ("factors", _WORD, 4), _SCALE),
-    columns=256,
-    zero_point=32,
-    run=16,
-    bits=6,
-)
+_Q6_FIELDS = ("codes", _WORD, 32), ("high_bits", _WORD, 16), ("factors", _WORD, 4), _SCALE
+Q6_K = Format("q6_k", _Q6_FIELDS, columns=256, zero_point=32, run=16, bits=6)
 FORMATS = {f.name: f for f in (F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q4_K, Q5_K, Q6_K)}

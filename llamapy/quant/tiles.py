@@ -82,8 +82,6 @@ def _adjust(format: Format, tiles: np.ndarray, bit_places: np.ndarray) -> None:
     if format is Q8_0:
         tiles["codes"] ^= 0x80808080  # signed in files, but the fastest instruction wants them unsigned
     if format in (Q5_0, Q5_1):
-        moved = (_BITS_OF_BYTE @ (1 << bit_places).reshape(4, 8).T).T.astype(
-            np.uint32
-        )  # (byte of 4, its value)
+        moved = (_BITS_OF_BYTE @ (1 << bit_places).reshape(4, 8).T).T.astype(np.uint32)  # (4 bytes, 256)
         bytes_of_words = tiles["fifth_bits"].view(np.uint8)
         tiles["fifth_bits"] = sum(moved[i].take(bytes_of_words[..., i::4]) for i in range(4))

@@ -31,7 +31,7 @@ class Random:
 
 
 class Sampler:
-    """One request's choices, with a random stream of its own. `kernels/sampling.py` makes the draws."""
+    """One request's choices, with a random stream of its own. The back end makes the draws."""
 
     def __init__(
         self, options: Options, prompt: list[int], vocab_size: int, constraint: Constraint | None = None

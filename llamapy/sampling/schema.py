@@ -48,9 +48,7 @@ def _deepest_recursion(schema: Mapping[str, Any]) -> float:
         rebased |= depth > 1 and any(isinstance(one.get("$id", one.get("id")), str) for one in objects)
         referring = [one for one in objects if isinstance(one.get("$ref"), str)]
         deepest |= {(one["$ref"], id(one) if rebased else 0): depth for one in referring}
-        properties += sum(
-            max(length_hint(one.get(key)) for key in ("properties", "required")) for one in objects
-        )
+        properties += sum(max(length_hint(x.get(key)) for key in ("properties", "required")) for x in objects)
     return sum(deepest.values()) + properties / PROPERTIES_PER_LEVEL
 
 

@@ -14,14 +14,8 @@ from ..system.nesting import levels
 from .schema_numbers import check_constants, rewrite_bounds
 
 _DATA = {"const", "enum", "required", "dependentRequired", "type"}  # keywords that hold no schema
-_NAMED_SCHEMAS = {
-    "properties",
-    "patternProperties",
-    "dependentSchemas",
-    "dependencies",
-    "$defs",
-    "definitions",
-}
+_NAMED_SCHEMAS = {"properties", "patternProperties", "dependentSchemas", "dependencies"}
+_NAMED_SCHEMAS |= {"$defs", "definitions"}
 _KEYWORDS = {
     *_DATA,
     *_NAMED_SCHEMAS,

@@ -33,12 +33,8 @@ class Answer(ABC):
         self.logprobs_per_token = 0 if alternatives is None else 1 + alternatives
         self.wants_usage = body.stream_options.include_usage or not body.stream
         self._done: dict[int, Completion] = {}
-        self._head = {
-            "id": self.id_prefix + secrets.token_hex(12),
-            "object": self.objects[body.stream],
-            "created": int(time.time()),
-            "model": name,
-        }
+        identity, kind = self.id_prefix + secrets.token_hex(12), self.objects[body.stream]
+        self._head = {"id": identity, "object": kind, "created": int(time.time()), "model": name}
 
     @abstractmethod
     def streams(self) -> Iterator[Stream]:

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from concurrent.futures import Executor
+from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
@@ -25,11 +26,8 @@ def create_app(
     model: Model, name: str, access: Access, pump: Pump, metrics: Metrics, workers: Executor
 ) -> FastAPI:
     # No pages, which would load scripts from elsewhere, and no telemetry, which could carry prompts.
-    app = FastAPI(
-        openapi_url=None,
-        redirect_slashes=False,
-        telemetry={"exclude": lambda _: True, "auto_configure": False},
-    )
+    no_telemetry: Any = {"exclude": lambda _: True, "auto_configure": False}
+    app = FastAPI(openapi_url=None, redirect_slashes=False, telemetry=no_telemetry)
     app.add_exception_handler(HTTPException, lambda _, error: Refusal.of(error).response())
     app.add_middleware(Refusing)  # each wraps those before it
     app.add_middleware(Guard, access)

@@ -4,20 +4,12 @@ import json
 from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    AliasChoices,
-    BaseModel,
-    ConfigDict,
-    Field,
-    ValidationError,
-    field_validator,
-    model_validator,
-)
+from pydantic import AliasChoices, BaseModel, Field, ValidationError, field_validator, model_validator
 from pydantic_core import from_json
 
 from .refusals import Refusal
 
-MAX_BODY_BYTES = 8 << 20  # bytes: a million tokens, as text or as ids
+MAX_BODY_BYTES = 8 << 20  # a million tokens, as text or as ids
 MAX_BRACKETS = 200_000  # in a body. Each may open a list or an object, and millions take seconds to make
 MAX_CHOICES = 128  # `n`, times the number of prompts
 MAX_MESSAGES = 10_000
@@ -30,12 +22,11 @@ MAX_TEXT_LENGTH = 1 << 20  # characters to tokenise, or ids to turn back
 
 Alternatives = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
+Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 Schema = dict[str, Any]
 
 
-class Fields(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
-
+class Fields(BaseModel, extra="forbid", allow_inf_nan=False):
     @model_validator(mode="before")
     @classmethod
     def _null_is_absent(cls, given: Any) -> Any:
@@ -55,9 +46,8 @@ class Fields(BaseModel):
             error = errors.errors(include_input=False)[0]
             param = ".".join(map(str, error["loc"]))[:100]
             cause = "not supported" if error["type"] == "extra_forbidden" else error["msg"]
-            raise Refusal(
-                f"{param or 'the body'}: {cause.removeprefix('Value error, ')}", param or None
-            ) from None
+            cause = cause.removeprefix("Value error, ")
+            raise Refusal(f"{param or 'the body'}: {cause}", param or None) from None
         except ValueError as error:
             raise Refusal(f"the body must be JSON in UTF-8: {error}") from None
 
@@ -104,9 +94,7 @@ class GenerationBody(Fields):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     seed: int | None = None
-    stop: list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]] = Field(
-        [], max_length=MAX_STOPS, fail_fast=True
-    )
+    stop: list[Stop] = Field([], max_length=MAX_STOPS, fail_fast=True)
     temperature: float | None = Field(None, ge=0, le=2)
     top_p: float | None = Field(None, ge=0, le=1)
     presence_penalty: Penalty | None = None
@@ -132,14 +120,8 @@ class GenerationBody(Fields):
 
     def sampling(self) -> dict[str, Any]:
         """The engine's options, as far as they were given."""
-        names = {"temperature", "top_p", "top_k", "min_p", "logit_bias", "ignore_eos"}
-        names |= {
-            "presence_penalty",
-            "frequency_penalty",
-            "repeat_penalty",
-            "skip_special_tokens",
-            "cache_salt",
-        }
+        names = {"temperature", "top_p", "top_k", "min_p", "logit_bias", "ignore_eos", "cache_salt"}
+        names |= {"presence_penalty", "frequency_penalty", "repeat_penalty", "skip_special_tokens"}
         options = self.model_dump(include=names, exclude_none=True)
         if self.top_p == 0:  # here it keeps the likeliest token alone. To the engine it means "off"
             options["temperature"] = 0

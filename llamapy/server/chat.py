@@ -50,9 +50,8 @@ class ChatAnswer(Answer):
             parallel = body.parallel_tool_calls and not body.tool_choice.single
             options["grammar"] = reply_grammar(style, arguments, required, parallel, schema, thinking)
             triggers = style.triggers(arguments)
-            self._readers = [
-                CallReader(triggers, schema is None or required, thinking) for _ in range(body.n)
-            ]
+            may_call = schema is None or required
+            self._readers = [CallReader(triggers, may_call, thinking) for _ in range(body.n)]
         else:
             options["json_schema"] = schema
         for seed in self._seeds():
@@ -61,9 +60,7 @@ class ChatAnswer(Answer):
     def _call_style(self) -> CallStyle:
         if style := CallStyle.of(self._model.chat_template, self._model.tokenizer):
             return style
-        raise Refusal(
-            "this model's chat template has no tool calls, or none that are written as JSON", "tools"
-        )
+        raise Refusal("this model's chat template has no tool calls, or none written as JSON", "tools")
 
     def _callable(self) -> list[Function]:
         choice, offered = self._body.tool_choice, {t.function.name: t.function for t in self._body.tools}
@@ -106,11 +103,8 @@ class ChatAnswer(Answer):
                 for one in update.logprobs
             ]
             logprobs = {"content": entries, "refusal": None}
-        return {
-            "delta" if self.streaming else "message": message,
-            "logprobs": logprobs,
-            "finish_reason": reason,
-        }
+        key = "delta" if self.streaming else "message"
+        return {key: message, "logprobs": logprobs, "finish_reason": reason}
 
     def _call(self, part: CallPart) -> Json:
         call: Json = {"index": part.index} if self.streaming else {}

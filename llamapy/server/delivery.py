@@ -27,9 +27,8 @@ class Delivery(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         answer = self._answer
-        self._pump.admit(
-            job := Job(answer.size, answer.streaming, answer.logprobs_per_token, scope["client"])
-        )
+        job = Job(answer.size, answer.streaming, answer.logprobs_per_token, scope["client"])
+        self._pump.admit(job)
         listener = asyncio.create_task(self._await_disconnect(job, receive))
         try:
             await asyncio.get_running_loop().run_in_executor(self._workers, self._start, job)

@@ -43,11 +43,8 @@ class Job:
 
 
 def too_many_logprobs() -> Refusal:
-    return Refusal(
-        f"a reply may have at most {MAX_LOGPROBS:,} log-probabilities, alternatives included;"
-        " ask for fewer choices, tokens or alternatives",
-        "logprobs",
-    )
+    limit = f"a reply may have at most {MAX_LOGPROBS:,} log-probabilities, alternatives included"
+    return Refusal(f"{limit}; ask for fewer choices, tokens or alternatives", "logprobs")
 
 
 def next_to_drop(jobs: Collection[Job], max_unread: int) -> tuple[Job, Refusal] | None:

@@ -20,9 +20,7 @@ class Metrics:
         histogram = partial(Histogram, namespace="llamapy", registry=registry, buckets=SECONDS)
         self.responses = counter("responses", "HTTP responses", ["route", "status"])
         self.response_seconds = histogram("response_seconds", "From a request to its last byte", ["route"])
-        self.first_token_seconds = histogram(
-            "first_token_seconds", "From a request to a choice's first token"
-        )
+        self.first_token_seconds = histogram("first_token_seconds", "From a request to a first token")
         self._choices = counter("choices", "Choices that have ended", ["reason"])
         self._prompt = counter("prompt_tokens", "Prompt tokens, once for each choice")
         self._cached = counter("cached_tokens", "Prompt tokens that needed no computing")

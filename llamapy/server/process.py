@@ -84,9 +84,8 @@ class _Server(uvicorn.Server):
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """uvicorn then stops listening, and waits for the connections. A second signal ends the wait."""
-        self._loop.call_soon_threadsafe(
-            self._loop.call_later, 0 if self.should_exit else self._grace, self._cut
-        )
+        delay = 0 if self.should_exit else self._grace
+        self._loop.call_soon_threadsafe(self._loop.call_later, delay, self._cut)
         self.should_exit = True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:

@@ -34,9 +34,7 @@ class Refusal(Error):
                 return cls(error.detail.lower(), status=error.status_code)
         # An exception's message could quote a prompt, so only its place is logged.
         kind, place = type(error).__name__, traceback.extract_tb(error.__traceback__)[-1]
-        logging.getLogger("llamapy").error(
-            "a request failed: %s at %s:%s", kind, place.filename, place.lineno
-        )
+        logging.getLogger("llamapy").error(f"a request failed: {kind} at {place.filename}:{place.lineno}")
         return cls(f"the server failed ({kind})", status=500)
 
     @classmethod

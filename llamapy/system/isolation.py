@@ -53,9 +53,8 @@ class _Helper:
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
         command = [sys.executable, "-P", "-m", __name__, module]
         # In a session of its own, or Ctrl-C would end it.
-        self._process: Any = Popen(
-            command, env=environment, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, start_new_session=True
-        )
+        pipes: Any = {"stdin": PIPE, "stdout": PIPE, "stderr": DEVNULL}
+        self._process: Any = Popen(command, env=environment, start_new_session=True, **pipes)
         self._cause = "it crashed"
         self._phase = 0  # counts up, and is odd during a call
         self._watched, self._lock = False, threading.Lock()

@@ -52,9 +52,8 @@ class MappedFile:
 
     def check(self) -> None:
         if self._source and Stamp.of(self._source[0]) != self._source[1]:
-            raise FileChanged(
-                f"{self._name} was overwritten while it was in use; start again, and replace it with `mv`"
-            )
+            remedy = "start again, and replace it with `mv`"
+            raise FileChanged(f"{self._name} was overwritten while it was in use; {remedy}")
 
 
 def _forget(address: int) -> None:
@@ -76,9 +75,8 @@ def _catch_sigbus() -> Callable[[int], None] | None:
     def handler(_: int) -> None:
         """Put zeros in a changed file's place. The read that failed is then tried again."""
         thread, mappings = threading.get_ident(), _mappings.copy().items()
-        changed = {
-            (thread, at, was) for at, (file, was) in mappings if was and Stamp.of(file) != was
-        } - answered
+        changed = {(thread, at, was) for at, (file, was) in mappings if was and Stamp.of(file) != was}
+        changed -= answered
         answered.update(changed)
         for _, address, was in changed:
             libc.mmap(address, was.size, mmap.PROT_READ, mmap.MAP_PRIVATE | mmap.MAP_ANON | _MAP_FIXED, -1, 0)

@@ -16,11 +16,8 @@ class Split(NamedTuple):
 
 _SPACES = r"\s+(?!\S)|\s+"
 _GPT_2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|" + _SPACES
-_LEAD, _UPPER, _LOWER = (
-    r"[^\r\n\p{L}\p{N}]?",
-    r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]",
-    r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]",
-)
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _WORDS = rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|{_LEAD}\p{{L}}+|"
 _CASED_WORDS = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|"
 _SIGNS, _BREAKS = r"| ?[^\s\p{L}\p{N}]+", r"|\s*[\r\n]+|" + _SPACES
@@ -147,9 +144,8 @@ def scores_from_merges(spellings: list[str], merged: list[str]) -> list[float]:
 def _steps(stage: dict[str, Any] | None) -> list[dict[str, Any]]:
     if stage is None or stage["type"] != "Sequence":
         return [stage] if stage else []
-    return [
-        step for inner in stage.get("normalizers") or stage.get("pretokenizers", []) for step in _steps(inner)
-    ]
+    stages = stage.get("normalizers") or stage.get("pretokenizers", [])
+    return [step for inner in stages for step in _steps(inner)]
 
 
 def _patterns(step: dict[str, Any]) -> list[str | None]:

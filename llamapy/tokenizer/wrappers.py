@@ -56,9 +56,7 @@ class SentencePieceTokenizer(Tokenizer):
             raise Error(f"the tokenizer's normalisation ({model.normalizer_spec.name})")
         if model.normalizer_spec.remove_extra_whitespaces:  # llama2.c trains with it, and runs without
             notice("the converted tokenizer keeps repeated spaces, which tokenizer.model drops")
-        spellings, types, scores = (
-            [getattr(p, key) for p in model.pieces] for key in ("piece", "type", "score")
-        )
+        spellings, types, scores = ([getattr(p, x) for p in model.pieces] for x in ("piece", "type", "score"))
         return Vocabulary(spellings, types, scores, self.adds_space)
 
 
@@ -89,19 +87,11 @@ class HuggingFaceTokenizer(Tokenizer):
         decoder = json.loads(library.decoder.__getstate__()) if library.decoder else {"type": "none"}
         steps = {step["type"]: step for step in decoder.get("decoders", [decoder])}
         self._byte_level = steps.keys() == {"ByteLevel"}
-        if not self._byte_level and not steps.keys() <= {
-            "Metaspace",
-            "Replace",
-            "ByteFallback",
-            "Fuse",
-            "Strip",
-        }:
-            raise Error(
-                f"the tokenizer's decoder ({', '.join(steps)}) is neither byte-level nor sentencepiece's"
-            )
-        self.adds_space = (
-            "Strip" in steps or steps.get("Metaspace", {}).get("prepend_scheme", "never") != "never"
-        )
+        if not self._byte_level and steps.keys() - {"Metaspace", "Replace", "ByteFallback", "Fuse", "Strip"}:
+            names = ", ".join(steps)
+            raise Error(f"the tokenizer's decoder ({names}) is neither byte-level nor sentencepiece's")
+        prepends = steps.get("Metaspace", {}).get("prepend_scheme", "never") != "never"
+        self.adds_space = prepends or "Strip" in steps
 
         probe = library.encode("a")
         self.adds_bos = probe.special_tokens_mask[:1] == [1]
@@ -148,9 +138,7 @@ class HuggingFaceTokenizer(Tokenizer):
     def vocabulary(self) -> Vocabulary:
         spellings = list(map(self.spelling, range(self.vocab_size)))
         vocabulary = tokenizer_json.describe(json.loads(self._library.to_str()), spellings, self._byte_level)
-        if (
-            vocabulary.scores
-        ):  # they rank pieces, where merges rank pairs: the same if sentencepiece made them
+        if vocabulary.scores:  # scores rank pieces, and merges rank pairs. Check that both give the same ids
             words = " ".join(vocabulary.ids(TokenType.NORMAL)).replace("▁", " ").split()
             text = " ".join(words[:: len(words) // 4000 + 1])
             if TypedBPE.of(vocabulary).encode(text) != self.encode(text):

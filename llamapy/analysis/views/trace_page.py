@@ -3,7 +3,7 @@
 import base64
 import hashlib
 import json
-from importlib.resources import files
+from importlib.resources import read_text
 from string import Template
 from typing import Any
 
@@ -12,9 +12,7 @@ MARK = b"<!doctype html><!-- llamapy trace -->"  # how a page starts
 
 def trace_page(facts: dict[str, Any]) -> bytes:
     """Texts reach the page only as JSON, from which its script makes text nodes."""
-    page, style, script = (
-        files(__package__).joinpath(f"trace.{kind}").read_text("utf-8") for kind in ("html", "css", "js")
-    )
+    page, style, script = (read_text(str(__package__), f"trace.{kind}") for kind in ("html", "css", "js"))
     data = json.dumps(facts, separators=(",", ":")).replace("<", "\\u003c")  # so none can end the element
     # The browser then runs our own script and style, and neither runs nor fetches anything else.
     policy = f"default-src 'none'; img-src data:; style-src {_digest(style)}; script-src {_digest(script)}"

@@ -79,9 +79,8 @@ def _with_c_signature(function: Callable[..., Any]) -> llvm.ModuleRef:
     status, result = context.call_conv.call_function(builder, callee, result_type, parameters, arguments)
     with builder.if_then(status.is_error):  # optimised away, unless the kernel can raise
         builder.call(ir.Function(module, ir.FunctionType(ir.VoidType(), []), RAISED), [])
-    builder.ret(
-        I64(0) if result_type is types.none else context.cast(builder, result, result_type, types.int64)
-    )
+    returns = result_type is not types.none
+    builder.ret(context.cast(builder, result, result_type, types.int64) if returns else I64(0))
 
     linked = llvm.parse_assembly(str(module))
     linked.link_in(llvm.parse_assembly(compiled.library.get_llvm_str()))

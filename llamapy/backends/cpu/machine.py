@@ -20,18 +20,15 @@ def usable_memory(root: Path = Path("/")) -> int:
     """In bytes: the least of the machine's memory and the limits of this process's cgroup."""
     import psutil
 
-    limits = [
-        _read(folder / file) for folder in _cgroups(root) for file in ("memory.max", "memory.limit_in_bytes")
-    ]
+    names = "memory.max", "memory.limit_in_bytes"
+    limits = [_read(folder / name) for folder in _cgroups(root) for name in names]
     return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdigit())])
 
 
 def _quotas(root: Path) -> Iterator[int]:
     """In whole CPUs."""
     for folder in _cgroups(root):
-        limit = " ".join(
-            _read(folder / file) for file in ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
-        )
+        limit = " ".join(_read(folder / x) for x in ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"))
         match limit.split():
             case [quota, period] if quota.isdigit():
                 yield int(quota) // int(period)

@@ -81,9 +81,8 @@ def _compile(target: Target, names: list[str]) -> dict[str, bytes]:
     with ExitStack() as stack:
         for name in names:
             command = [sys.executable, "-P", "-m", f"{__package__}.build", name]
-            children[name] = stack.enter_context(
-                Popen(command, env=environment, stdin=DEVNULL, stdout=PIPE, stderr=PIPE)
-            )
+            child = Popen(command, env=environment, stdin=DEVNULL, stdout=PIPE, stderr=PIPE)
+            children[name] = stack.enter_context(child)
             stack.callback(children[name].kill)  # should we be interrupted
         for name, child in children.items():
             codes[name], errors = child.communicate()
@@ -101,9 +100,8 @@ def _write_cached(target: Target, codes: dict[str, bytes]) -> None:
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             write_atomically({path: [hashlib.sha256(code).digest(), code]})
     except OSError as error:
-        notice(
-            f"cannot keep kernels in {path.parent} ({error.strerror}); set LLAMAPY_CACHE to another folder"
-        )
+        remedy = "set LLAMAPY_CACHE to another folder"
+        notice(f"cannot keep kernels in {path.parent} ({error.strerror}); {remedy}")
 
 
 def _read_cached(target: Target, name: str) -> bytes:

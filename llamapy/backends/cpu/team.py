@@ -29,30 +29,18 @@ class ThreadTeam:
         packed = [words(call.arguments) for call in calls]
         arguments = np.frombuffer(b"".join(packed), np.uint8)
         addresses = accumulate(map(len, packed), initial=arguments.ctypes.data)
+        kernels = [libraries[call.library].address(call.kernel) for call in calls]
         instructions = words(
             Instruction(
-                libraries[c.library].address(c.kernel),
-                address,
-                c.rows,
-                c.rows_per_job,
-                c.parts,
-                c.waits,
-                *c.next_tiles,
+                kernel, address, call.rows, call.rows_per_job, call.parts, call.waits, *call.next_tiles
             )
-            for c, address in zip(calls, addresses, strict=False)
+            for call, kernel, address in zip(calls, kernels, addresses, strict=False)
         )
         scratch_stride = padded(scratch_floats)
         scratch = aligned_zeros(threads * scratch_stride * 4)
         counters = aligned_zeros((3 + threads) * COUNTER_STRIDE * 8).reshape(3 + threads, -1)
-        team = Team(
-            threads,
-            np.frombuffer(instructions, np.int64),
-            self._chosen,
-            scratch,
-            scratch_stride,
-            _give_way(),
-            *counters[:4],
-        )
+        table = np.frombuffer(instructions, np.int64)
+        team = Team(threads, table, self._chosen, scratch, scratch_stride, _give_way(), *counters[:4])
         self._memory = calls, arguments, team  # all that the addresses point into
         self._lead = partial(libraries["threads"].function("lead"), words([team]))
 

@@ -31,9 +31,8 @@ def dp4a(_: Any, a: Any, b: Any, total: Any) -> Any:
     word, types = ir.IntType(32), cuda.types
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.asm(
-            ir.FunctionType(word, [word] * 3), "dp4a.s32.s32 $0, $1, $2, $3;", "=r,r,r,r", arguments, False
-        )
+        signature = ir.FunctionType(word, [word] * 3)
+        return builder.asm(signature, "dp4a.s32.s32 $0, $1, $2, $3;", "=r,r,r,r", arguments, False)
 
     return types.int32(types.uint32, types.uint32, types.int32), emit
 
@@ -78,9 +77,8 @@ def matrix_products(stream: Any, workspace: Any) -> Iterator[Callable[[Any, Any,
         # cuBLAS reads a matrix column by column, so to it this is out.T = b.T @ a.T.
         plain, sizes = cublas.Operation.N, (b.shape[1], *a.shape)
         operands = _ONE.ctypes.data, *_matrix(b), *_matrix(a), _ZERO.ctypes.data, *_matrix(out)
-        cublas.gemm_ex(
-            handle, plain, plain, *sizes, *operands, cublas.ComputeType.COMPUTE_32F, cublas.GemmAlgo.DFALT
-        )
+        method = cublas.ComputeType.COMPUTE_32F, cublas.GemmAlgo.DFALT
+        cublas.gemm_ex(handle, plain, plain, *sizes, *operands, *method)
 
     try:
         cublas.set_stream(handle, int(stream.handle))

@@ -22,11 +22,8 @@ class Memory:
         self._stream = stream
         plan = plan_buffers(nodes)
         arena = self._zeros(plan.size * capacity)
-        views = {
-            x: arena[x.start * capacity : x.stop * capacity].reshape(capacity, len(x))
-            for x in {*plan.places.values()}
-            if x
-        }
+        places = set(filter(None, plan.places.values()))
+        views = {x: arena[x.start * capacity : x.stop * capacity].reshape(capacity, len(x)) for x in places}
         self._tensors = {x: views[place] for x, place in plan.places.items() if place}
 
         weights = {address(x): x for node in nodes for x in node.weights}
@@ -36,12 +33,8 @@ class Memory:
         outputs, inputs = (padded(max(sizes)) for sizes in zip(*shapes, strict=True))
         self.no_bias = self._zeros(outputs).reshape(1, outputs)
         codes, scales = self._zeros(MAX_DECODED * inputs // 4), self._zeros(MAX_DECODED * inputs // BLOCK)
-        self.rounded = Rounded(
-            True,
-            codes.view(np.uint8).reshape(MAX_DECODED, inputs),
-            codes.view(np.uint32).reshape(MAX_DECODED, inputs // 4),
-            scales.reshape(MAX_DECODED, inputs // BLOCK),
-        )
+        arrays = codes.view(np.uint8), codes.view(np.uint32), scales
+        self.rounded = Rounded(True, *(x.reshape(MAX_DECODED, len(x) // MAX_DECODED) for x in arrays))
         self.token_scales, self.narrowed = self._zeros(capacity), self._zeros(capacity * inputs)
         self.unpacked = self._zeros(min(outputs * inputs, max(UNPACKED_BYTES // 4, BLOCK * inputs)))
         heads = [(x.output.width, x.cache.head_size) for x in nodes if isinstance(x, Attention)]
@@ -61,10 +54,8 @@ class Memory:
         data = cuda.to_device(weight.data, self._stream)
         tiles, blocks = (padded(size) // BLOCK for size in weight.shape)
         words = weight.format.block.itemsize // 4
-        return Tiles(
-            data.view(np.uint32).reshape(tiles, blocks, words),
-            data.view(np.float16).reshape(tiles, blocks, 2 * words),
-        )
+        as_words = data.view(np.uint32).reshape(tiles, blocks, words)
+        return Tiles(as_words, data.view(np.float16).reshape(tiles, blocks, 2 * words))
 
 
 def shaped(scratch: Array, dtype: type, *shape: int) -> Array:

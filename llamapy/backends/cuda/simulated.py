@@ -24,9 +24,8 @@ def _new_array(shape: Any, dtype: type) -> np.ndarray:
 def _shared_array(simulator: Any, shape: Any, dtype: type) -> np.ndarray:
     """The simulator's own has a race, in which two threads of a block each make the array for themselves."""
     caller, block = sys._getframe(1), tuple(threading.current_thread().blockIdx)  # type: ignore[attr-defined]
-    return simulator._allocations.setdefault(
-        (block, caller.f_code, caller.f_lineno), _new_array(shape, dtype)
-    )
+    key = block, caller.f_code, caller.f_lineno
+    return simulator._allocations.setdefault(key, _new_array(shape, dtype))
 
 
 kernelapi.FakeCUDAShared.array = _shared_array

@@ -27,11 +27,8 @@ def reply_grammar(
 
     def literal(text: str) -> str:
         parts = style.tokenizer.control_pattern.split(text)
-        return " ".join(
-            f"<[{style.tokenizer.control_tokens[part]}]>" if index % 2 else _quoted(part)
-            for index, part in enumerate(parts)
-            if part
-        )
+        ids = style.tokenizer.control_tokens
+        return " ".join(f"<[{ids[x]}]>" if index % 2 else _quoted(x) for index, x in enumerate(parts) if x)
 
     rules = {"TEXT": "/(?s:.*)/"}
     for number, schema in enumerate(tools.values()):
@@ -59,9 +56,8 @@ def reply_grammar(
         starts = [calls]
     elif answer is not None:
         if not style.tag:
-            raise Error(
-                "this model's tool calls look like JSON answers; give either tools or a response format"
-            )
+            remedy = "give either tools or a response format"
+            raise Error(f"this model's tool calls look like JSON answers; {remedy}")
         rules["answer"], starts = json_rule(answer), ["answer", calls]
     else:
         starts = ["TEXT", *calls_after("TEXT")]

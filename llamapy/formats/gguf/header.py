@@ -50,9 +50,8 @@ class _Parser:
         if magic != MAGIC:
             raise Error("this is not a GGUF file")
         if version not in (2, 3):
-            found = (
-                "a big-endian GGUF file" if version and version % 2**16 == 0 else f"GGUF version {version}"
-            )
+            swapped = version and version % 2**16 == 0
+            found = "a big-endian GGUF file" if swapped else f"GGUF version {version}"
             raise Error(f"this is {found}; only the little-endian versions 2 and 3 are supported")
         keys = {}
         for _ in range(_at_most(key_count, MAX_ENTRIES)):
@@ -88,12 +87,8 @@ class _Parser:
         return struct.unpack(f"<{layout}", self._content[start : min(self._offset, self._end)])
 
     def _strings(self, count: int) -> list[str]:
-        content, offset, read_length, strings = (
-            self._content,
-            self._offset,
-            struct.Struct("<Q").unpack_from,
-            [],
-        )
+        content, offset, strings = self._content, self._offset, []
+        read_length = struct.Struct("<Q").unpack_from
         for _ in range(count):
             start = offset + 8
             offset = start + read_length(content, offset)[0]

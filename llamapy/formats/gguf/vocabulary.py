@@ -16,12 +16,8 @@ PREFIX = "tokenizer.ggml."
 _STOP_IDS = "llamapy.stop_ids"  # GGUF's own keys have room for three
 _WHOLE = "tokenizer.huggingface.json"  # the source's own file, where the other keys would give other ids
 _NAMED = "llamapy.named_tokens"
-_ROLES = {
-    "unk_token": "unknown",
-    "pad_token": "padding",
-    "sep_token": "seperator",
-    "mask_token": "mask",
-}  # sic
+# GGUF really spells "seperator" so.
+_ROLES = {"unk_token": "unknown", "pad_token": "padding", "sep_token": "seperator", "mask_token": "mask"}
 _REMEDY = "name the model's own tokenizer file with -z"
 
 
@@ -31,11 +27,8 @@ def read_tokenizer(keys: dict[str, Any]) -> Tokenizer:
     if isinstance(whole := keys.get(_WHOLE), str):
         exact = HuggingFaceTokenizer(whole.encode())
         if exact.vocab_size == tokenizer.vocab_size:  # or someone has edited the other keys since
-            exact.adds_bos, exact.bos_id, exact.eos_id = (
-                tokenizer.adds_bos,
-                tokenizer.bos_id,
-                tokenizer.eos_id,
-            )
+            exact.bos_id, exact.eos_id = tokenizer.bos_id, tokenizer.eos_id
+            exact.adds_bos = tokenizer.adds_bos
             tokenizer = exact
     return with_special_tokens(tokenizer, keys)
 
@@ -54,9 +47,7 @@ def _tokenizer_of(vocabulary: Vocabulary) -> Tokenizer:
 def _vocabulary(keys: dict[str, Any]) -> Vocabulary:
     def array(name: str, element: type, length: int | None = None) -> list[Any]:
         items = keys.get(name)
-        if not (
-            isinstance(items, list) and items and type(items[0]) is element and length in (None, len(items))
-        ):
+        if not (type(items) is list and items and type(items[0]) is element and length in (None, len(items))):
             raise Error(f"the tokenizer's {PREFIX}{name} is missing or damaged; {_REMEDY}")
         return items
 
@@ -132,8 +123,7 @@ def tokenizer_keys(tokenizer: Tokenizer, stop_ids: list[int], vocab_size: int, c
         if _tokenizer_of(vocabulary).encode(probe) != tokenizer.encode(probe):
             own[_WHOLE] = tokenizer.data.decode("utf-8-sig")
             # llama.cpp adds the space after every special token, or nowhere. A chat starts with such a token.
-            if chats and not b"".join(map(tokenizer.piece, tokenizer.encode(special[-1] + "a"))).endswith(
-                b" a"
-            ):
+            after_special = b"".join(map(tokenizer.piece, tokenizer.encode(special[-1] + "a")))
+            if chats and not after_special.endswith(b" a"):
                 keys["add_space_prefix"] = False
     return {PREFIX + key: value for key, value in keys.items()} | own

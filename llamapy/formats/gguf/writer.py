@@ -23,9 +23,8 @@ def write(source: Checkpoint) -> list[Part]:
     config, metadata = source.config, dict(source.metadata)
     try:
         family, keys, table = settings.config_keys(config)
-        keys |= vocabulary.tokenizer_keys(
-            source.tokenizer, source.stop_ids, config.vocab_size, bool(metadata.get("chat_template"))
-        )
+        chats = bool(metadata.get("chat_template"))
+        keys |= vocabulary.tokenizer_keys(source.tokenizer, source.stop_ids, config.vocab_size, chats)
     except Error as error:
         raise Error(f"GGUF cannot hold {error}. Use --format bin") from None
     keys |= _template_keys(metadata.pop("chat_template", None)) | {METADATA: json.dumps(metadata)}
@@ -47,9 +46,7 @@ def _template_keys(template: Any) -> dict[str, Any]:
     """Hugging Face has one template, or a list of named ones."""
     if not isinstance(template, list):
         return {TEMPLATE: template if isinstance(template, str) else None}
-    named = {
-        str(entry.get("name")): str(entry.get("template")) for entry in template if isinstance(entry, dict)
-    }
+    named = {str(x.get("name")): str(x.get("template")) for x in template if isinstance(x, dict)}
     keys: dict[str, Any] = {TEMPLATE: named.pop("default", None), f"{TEMPLATE}s": list(named)}
     return keys | {f"{TEMPLATE}.{name}": text for name, text in named.items()}
 

@@ -28,12 +28,9 @@ def read(folder: Path, tokenizer_path: Path | None, member: Path | None = None) 
     """`member` is a weight file that the user named, and so chooses between two copies."""
     settings = read_json(folder / "config.json")
     if not settings:
-        adapter = (folder / "adapter_config.json").exists()
-        raise Error(
-            "this is an adapter; merge it into its base model first"
-            if adapter
-            else "no config.json here; if the model is a single file, name that file"
-        )
+        if (folder / "adapter_config.json").exists():
+            raise Error("this is an adapter; merge it into its base model first")
+        raise Error("no config.json here; if the model is a single file, name that file")
     with about(folder / "config.json"):
         config = read_config(settings)
 
@@ -41,11 +38,8 @@ def read(folder: Path, tokenizer_path: Path | None, member: Path | None = None) 
     stored: Tensors = {}
     for file in files:
         with about(file):
-            found = (
-                _read_safetensors(file)
-                if file.suffix == ".safetensors"
-                else pickles.stored_tensors(pickles.load(file))
-            )
+            pickled = file.suffix != ".safetensors"
+            found = pickles.stored_tensors(pickles.load(file)) if pickled else _read_safetensors(file)
             if twice := found.keys() & stored.keys():
                 raise Error(f"the tensor {min(twice)!r} is in another shard too")
             stored |= found
@@ -59,20 +53,11 @@ def read(folder: Path, tokenizer_path: Path | None, member: Path | None = None) 
 
     tokenizer = read_tokenizer(folder, tokenizer_path, config.vocab_size)
     generation = read_json(folder / "generation_config.json")
-    ends = [
-        tokenizer.eos_id,
-        *_as_list(settings.get("eos_token_id")),
-        *_as_list(generation.get("eos_token_id")),
-    ]
-    template = _chat_template(folder)
-    metadata = {
-        "origin": settings.get(ORIGIN, "huggingface"),
-        "chat_template": template,
-        "generation_config": generation,
-    }
-    return Checkpoint(
-        "Hugging Face folder", files, config, tensors, tokenizer, valid_ids(ends, tokenizer), metadata
-    )
+    ends = [token for file in (settings, generation) for token in _as_list(file.get("eos_token_id"))]
+    stop_ids = valid_ids([tokenizer.eos_id, *ends], tokenizer)
+    template, origin = _chat_template(folder), settings.get(ORIGIN, "huggingface")
+    metadata = {"origin": origin, "chat_template": template, "generation_config": generation}
+    return Checkpoint("Hugging Face folder", files, config, tensors, tokenizer, stop_ids, metadata)
 
 
 def _chat_template(folder: Path) -> Any:
@@ -90,9 +75,7 @@ def _weight_files(folder: Path, member: Path | None) -> list[Path]:
         files = [folder / name]
         if not os.path.lexists(files[0]):
             shards = read_json(folder / f"{name}.index.json").get("weight_map")
-            names = (
-                {Path(str(shard)).name for shard in shards.values()} if isinstance(shards, dict) else set()
-            )
+            names = {Path(str(x)).name for x in shards.values()} if isinstance(shards, dict) else set()
             files = [folder / shard for shard in sorted(names)]
         if files and member in (None, *files):
             check_present(files)

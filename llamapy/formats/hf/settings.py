@@ -36,9 +36,8 @@ def supported_family(given: dict[str, Any]) -> Family:
         raise Error(f"model_type {model_type!r:.40} is not supported, only {', '.join(FAMILIES)}")
     if method := given.get("quantization_config"):
         name = method.get("quant_method") if isinstance(method, dict) else method
-        raise Error(
-            f"quantization_config ({name!s:.40}) is not supported; use the unquantised weights, or GGUF"
-        )
+        remedy = "use the unquantised weights, or GGUF"
+        raise Error(f"quantization_config ({name!s:.40}) is not supported; {remedy}")
     if "AutoModelForCausalLM" in str(given.get("auto_map")):
         raise Error("auto_map says that the model needs code of its own, which llamapy never runs")
     return family

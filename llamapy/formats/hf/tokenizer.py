@@ -6,14 +6,8 @@ from typing import Any
 
 from ...errors import Error
 from ...progress import notice
-from ...tokenizer import (
-    HuggingFaceTokenizer,
-    SentencePieceTokenizer,
-    Tokenizer,
-    TokenType,
-    TypedBPE,
-    tokenizer_json,
-)
+from ...tokenizer import Tokenizer, TokenType, TypedBPE, tokenizer_json
+from ...tokenizer.wrappers import HuggingFaceTokenizer, SentencePieceTokenizer
 from .. import tokenizer_files
 from ..checkpoint import valid_id
 from ..diagnose import about, check_settings, read_json
@@ -23,22 +17,18 @@ def read_tokenizer(folder: Path, given: Path | None = None, vocab_size: int = 0)
     settings, model_settings = read_json(folder / "tokenizer_config.json"), read_json(folder / "config.json")
     if "added_tokens_decoder" not in settings:  # an older folder
         settings |= read_json(folder / "special_tokens_map.json")
-    found = [
-        folder / name for name in ("tokenizer.json", "tokenizer.model") if os.path.lexists(folder / name)
-    ]
+    found = list(filter(os.path.lexists, [folder / "tokenizer.json", folder / "tokenizer.model"]))
     if not (given or found):
         raise Error("no tokenizer.json or tokenizer.model here; name a tokenizer with -z")
-    tokenizer = (
-        tokenizer_files.fitting_tokenizer([given], vocab_size)
-        if given
-        else tokenizer_files.read_tokenizer(found[0], vocab_size)
-    )
+    if given:
+        tokenizer = tokenizer_files.fitting_tokenizer([given], vocab_size)
+    else:
+        tokenizer = tokenizer_files.read_tokenizer(found[0], vocab_size)
     is_json = isinstance(tokenizer, HuggingFaceTokenizer)
     if isinstance(tokenizer, SentencePieceTokenizer):
         with about(folder / "tokenizer_config.json"):
-            tokenizer = _with_added_tokens(
-                tokenizer, settings, read_json(folder / "added_tokens.json"), vocab_size
-            )
+            listed = read_json(folder / "added_tokens.json")
+            tokenizer = _with_added_tokens(tokenizer, settings, listed, vocab_size)
     named = _named_tokens(settings)
 
     def special(name: str, default: int | None) -> int | None:
@@ -63,9 +53,7 @@ def _named_tokens(settings: dict[str, Any]) -> dict[str, str | None]:
     extra = settings.get("extra_special_tokens")
     given = {key: value for key, value in settings.items() if key.endswith("_token")}
     given |= extra if isinstance(extra, dict) else {}
-    spelled = {
-        name: value.get("content") if isinstance(value, dict) else value for name, value in given.items()
-    }
+    spelled = {name: x.get("content") if isinstance(x, dict) else x for name, x in given.items()}
     return {name: text for name, text in spelled.items() if isinstance(text, str | None)}
 
 
@@ -75,13 +63,9 @@ def _with_added_tokens(
     """A fine-tune's own tokens follow those of `tokenizer.model`."""
     with check_settings(settings):
         added = {int(token): {"content": spelling, "special": True} for spelling, token in listed.items()}
-        added |= {
-            int(token): dict(entry)
-            for token, entry in dict(settings.get("added_tokens_decoder") or {}).items()
-        }
-        new = [
-            (token, str(added[token]["content"])) for token in sorted(added) if token >= tokenizer.vocab_size
-        ]
+        decoder = dict(settings.get("added_tokens_decoder") or {})
+        added |= {int(token): dict(entry) for token, entry in decoder.items()}
+        new = [(i, str(added[i]["content"])) for i in sorted(added) if i >= tokenizer.vocab_size]
     tokenizer.unembedded = tuple(spelling for token, spelling in new if 0 < rows <= token)
     new = new[: len(new) - len(tokenizer.unembedded)]
     if not new:
@@ -93,9 +77,7 @@ def _with_added_tokens(
     except Error as error:
         raise Error(f"added tokens are not supported with {error}; name a tokenizer.json with -z") from None
     vocabulary.spellings += [spelling for _, spelling in new]
-    vocabulary.types += [
-        TokenType.CONTROL if added[token].get("special") else TokenType.ADDED for token, _ in new
-    ]
+    vocabulary.types += [TokenType.CONTROL if added[i].get("special") else TokenType.ADDED for i, _ in new]
     vocabulary.scores = (vocabulary.scores or []) + [0.0] * len(new)
     legacy = settings.get("legacy") is not False  # transformers' word for a space after each special token
     extended = TypedBPE.of(vocabulary) if legacy else HuggingFaceTokenizer.of(vocabulary, False)
@@ -111,23 +93,15 @@ def tokenizer_contents(tokenizer: Tokenizer) -> dict[str, Any]:
     is_json = isinstance(tokenizer, HuggingFaceTokenizer)
     data = tokenizer.data if is_json else tokenizer_json.serialize(tokenizer.vocabulary())
     special = {"bos_token": tokenizer.bos_id, "eos_token": tokenizer.eos_id}
-    spellings = {
-        name: None if token is None else tokenizer.spelling(token) for name, token in special.items()
-    }
+    spellings = {name: None if i is None else tokenizer.spelling(i) for name, i in special.items()}
     adds_bos = bool(tokenizer.prefix)
     if HuggingFaceTokenizer(data).adds_bos != adds_bos:
         library = tokenizers.Tokenizer.from_str(data.decode("utf-8-sig"))
         bos = {"id": "BOS", "ids": [tokenizer.bos_id], "tokens": [spellings["bos_token"]]}
-        library.post_processor = tokenizers.processors.TemplateProcessing(
-            single="BOS $A" if adds_bos else "$A",
-            pair="BOS $A BOS:1 $B:1" if adds_bos else "$A $B:1",
-            special_tokens=[bos] * adds_bos,
-        )
+        single, pair = ("BOS $A", "BOS $A BOS:1 $B:1") if adds_bos else ("$A", "$A $B:1")
+        library.post_processor = tokenizers.processors.TemplateProcessing(single, pair, [bos] * adds_bos)
         data = library.to_str().encode()
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "add_bos_token": adds_bos}
-    settings |= spellings | {
-        name: text
-        for name, text in tokenizer.named_tokens.items()
-        if text is None or tokenizer.token_id(text) is not None
-    }
+    named = tokenizer.named_tokens.items()
+    settings |= spellings | {name: x for name, x in named if x is None or tokenizer.token_id(x) is not None}
     return {"tokenizer.json": data, "tokenizer_config.json": settings}

@@ -184,25 +184,17 @@ def attention_kernels(precision: str) -> list[Callable[..., Any]]:
 
     @inline
     def accumulate(
-        total: Vector,
-        rows: int,
-        a: Floats,
-        a_stride: int,
-        b: Any,
-        b_stride: int,
-        depth: int,
-        soon: Any,
-        later: Any,
+        total: Vector, rows: int, a: Floats, lda: int, b: Any, ldb: int, depth: int, soon: Any, later: Any
     ) -> Vector:
-        """total + a @ b, for a (rows, depth) and b (depth, TILE_LANES).
+        """total + a @ b, for a (rows, depth) and b (depth, TILE_LANES), whose rows are lda and ldb apart.
 
         Meanwhile it fetches the next b, and from far enough ahead for memory to answer, the next segment's.
         """
         for i in range((depth + paired) >> paired):
             for line in range(0, TILE_LANES, per_line):
-                prefetch(soon + i * b_stride + line)
-                prefetch_to_l2(later + i * b_stride + line)
-            total = multiply_add(load(a + i, 1, rows, a_stride), load(b + i * b_stride, TILE_LANES), total)
+                prefetch(soon + i * ldb + line)
+                prefetch_to_l2(later + i * ldb + line)
+            total = multiply_add(load(a + i, 1, rows, lda), load(b + i * ldb, TILE_LANES), total)
         return total
 
     @inline

@@ -37,28 +37,21 @@ def takes_narrowed(format: Format) -> bool:
 
 
 def float_block(format: Format, streams: bool) -> tuple[Callable[..., Vector], Callable[..., None]]:
-    """How to multiply by a block of floats, and how to read one of its rows."""
+    """How to multiply by `lanes` rows of a block of floats, from `row` on, and how to read one row."""
     unpack, step_bytes = FLOATS[format.name], format.block.itemsize // (BLOCK // 2)
     narrowed = takes_narrowed(format)
 
     @inline
     def multiply(
-        total: Vector,
-        block: Bytes,
-        part: int,
-        first_row: int,
-        lanes: int,
-        x: Floats,
-        tokens: int,
-        stride: int,
+        total: Vector, block: Bytes, part: int, row: int, lanes: int, x: Floats, tokens: int, stride: int
     ) -> Vector:
         for i in range(BLOCK // 2):
             fetch_ahead(block + i * step_bytes, step_bytes * streams, tokens == 1)
             if narrowed:
-                pairs = from_bits(words(block, i, first_row, lanes))
+                pairs = from_bits(words(block, i, row, lanes))
                 total = dot_bf16(pairs, load(x + i, 1, tokens, stride), total)
             else:
-                even, odd = unpack(block, i, first_row, lanes)  # (1, lanes)
+                even, odd = unpack(block, i, row, lanes)  # (1, lanes)
                 total = fma(even, load(x + 2 * i, 1, tokens, stride), total)  # times (tokens, 1)
                 total = fma(odd, load(x + 2 * i + 1, 1, tokens, stride), total)
         return total
@@ -94,14 +87,7 @@ def quantized_block(format: Format, streams: bool) -> tuple[Callable[..., Vector
 
     @inline
     def multiply(
-        total: Vector,
-        block: Bytes,
-        part: int,
-        first_row: int,
-        lanes: int,
-        x: Floats,
-        tokens: int,
-        stride: int,
+        total: Vector, block: Bytes, part: int, row: int, lanes: int, x: Floats, tokens: int, stride: int
     ) -> Vector:
         fetching, x_scales = block + lead + part * part_bytes, load(x + ACTIVATION_SCALE, 1, tokens, stride)
         for run in range(runs):
@@ -110,7 +96,7 @@ def quantized_block(format: Format, streams: bool) -> tuple[Callable[..., Vector
             pairs = float_bits(zeros(tokens, lanes))
             for i in range(run * words_per_run, (run + 1) * words_per_run):
                 fetch_ahead(fetching + i * step_bytes, step_bytes, tokens == 1)
-                four = codes(block, part * 8 + i, first_row, lanes) ^ flip  # (1, lanes)
+                four = codes(block, part * 8 + i, row, lanes) ^ flip  # (1, lanes)
                 x_four = load(as_words(x) + i, 1, tokens, stride)  # (tokens, 1)
                 if burst:
                     pairs = dot_pairs(four, x_four, pairs)
@@ -118,13 +104,13 @@ def quantized_block(format: Format, streams: bool) -> tuple[Callable[..., Vector
                         sums, pairs = add_pairs(pairs, sums), pairs & 0
                 else:
                     sums = dot(four, x_four, sums)
-            scales = scale(block, part * runs + run, first_row, lanes)
+            scales = scale(block, part * runs + run, row, lanes)
             total = fma(to_float(sums), scales * x_scales, total)
         fetch_ahead(fetching + 8 * step_bytes, part_bytes - 8 * step_bytes, tokens == 1)
         if zero_point:
             return total
         x_sums = load(x + ACTIVATION_TERMS, 1, tokens, stride)
-        return fma(minimum(block, part, first_row, lanes), x_sums, total)
+        return fma(minimum(block, part, row, lanes), x_sums, total)
 
     @inline
     def decode(out: Floats, block: Bytes, part: int, which_row: int) -> None:

@@ -14,7 +14,7 @@ from numba.extending import lower_builtin
 from ....quant.formats import padded
 from ..abi import Floats, Rows
 
-I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+I32, I64 = ir.IntType(32), ir.IntType(64)
 ENTRY = ir.FunctionType(I64, [I64.as_pointer(), I64, I64, I64, I64])
 
 Definition = tuple[types.Type, Callable[..., Any]]  # the result's type, and emit(context, builder, *values)
@@ -90,9 +90,8 @@ def read(tuple_class: Any, array: Any, index: Any) -> Definition:
 
     def emit(context: Any, builder: ir.IRBuilder, _: Any, array: ir.Value, index: ir.Value) -> ir.Value:
         item = builder.gep(array, [builder.mul(index, I64(len(kind)))])
-        return from_words(
-            context, builder, kind, (builder.load(builder.gep(item, [I64(i)])) for i in count())
-        )
+        words = (builder.load(builder.gep(item, [I64(i)])) for i in count())
+        return from_words(context, builder, kind, words)
 
     return kind, emit
 
@@ -134,7 +133,7 @@ def row(x: Rows, index: int) -> Floats:
 
 def _prefetcher(locality: int, write: int = 0) -> Callable[..., Any]:
     def emit(context: Any, builder: ir.IRBuilder, pointer: ir.Value) -> None:
-        address = builder.bitcast(pointer, I8.as_pointer())
+        address = builder.bitcast(pointer, ir.IntType(8).as_pointer())
         call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(write), I32(locality), I32(1))
 
     return primitive(lambda pointer: (types.none, emit))
@@ -163,9 +162,7 @@ def atomic_add(counter: Any, amount: Any) -> Definition:
 @primitive
 def compare_and_swap(counter: Any, expected: Any, new: Any) -> Definition:
     """Set the counter if it still holds `expected`, and tell whether it did."""
-    return types.boolean, lambda context, builder, *values: builder.extract_value(
-        builder.cmpxchg(*values, "seq_cst"), 1
-    )
+    return types.boolean, lambda context, b, *values: b.extract_value(b.cmpxchg(*values, "seq_cst"), 1)
 
 
 @primitive

@@ -1,6 +1,7 @@
 """Which entry points are compiled together. A model loads only the libraries that its formats need."""
 
 from collections.abc import Callable
+from inspect import getmodule, isfunction
 from typing import Any
 
 from ....quant.formats import FORMATS
@@ -15,19 +16,9 @@ def entry_points(library: str) -> list[Callable[..., Any]]:
             return matmul_kernels(FORMATS[weight_format])
         case ["attention", precision]:
             return attention_kernels(precision)
-        case ["common"]:
-            return [
-                operators.rmsnorm,
-                operators.rmsnorm_heads,
-                operators.add,
-                operators.swiglu,
-                operators.rotations,
-                operators.rope,
-                operators.keep_wanted,
-                operators.copy,
-                quantize.quantize_activations,
-                sampling.sample,
-            ]
+        case ["common"]:  # every plain function in `operators.py` is a kernel
+            own = [f for f in vars(operators).values() if isfunction(f) and getmodule(f) is operators]
+            return [*own, quantize.quantize_activations, sampling.sample]
         case ["bf16"]:
             return [quantize.narrow_activations]
         case ["threads"]:

@@ -1,4 +1,4 @@
-"""The matrix product, for every weight format. `quant.py` describes the layout.
+"""The matrix product, for every weight format. `quant/tiles.py` describes the layout.
 
 A job multiplies one tile (32 weight rows) by some tokens. Its sums stay in registers, a lane for each
 weight row and a vector row for each token, so a weight is loaded once for several tokens and an

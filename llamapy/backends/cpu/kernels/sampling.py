@@ -154,50 +154,26 @@ def gather(scratch: Scratch, count: int, best: float, cutoff: float) -> int:
                 listed[found] = token
                 found += scratch.probabilities[token] >= cutoff  # not an `if`, which could not be predicted
     top = scalar(float_bits(zeros(1, 1) + best))
-    distribute(
-        scratch.candidates,
-        scratch.group_starts,
-        listed,
-        found,
-        scratch.probabilities,
-        top,
-        GROUP_SHIFT,
-        2**31 - 1,
-    )
+    out, starts = scratch.candidates, scratch.group_starts
+    distribute(out, starts, listed, found, scratch.probabilities, top, GROUP_SHIFT, 2**31 - 1)
     return found
 
 
 @inline
 def sort(scratch: Scratch, tokens: Words, count: int) -> None:
     """A radix sort, the likeliest first. Equals keep their order."""
-    spare = scratch.spare
+    spare, starts = scratch.spare, scratch.digit_starts
     for shift in range(0, 32, 8):
-        distribute(
-            spare,
-            scratch.digit_starts,
-            tokens,
-            count,
-            scratch.probabilities,
-            INFINITY_BITS,
-            shift,
-            DIGITS - 1,
-        )
+        distribute(spare, starts, tokens, count, scratch.probabilities, INFINITY_BITS, shift, DIGITS - 1)
         tokens, spare = spare, tokens
 
 
 @inline
 def distribute(
-    out: Words,
-    starts: Words,
-    tokens: Words,
-    count: int,
-    probabilities: Floats,
-    top: int,
-    shift: int,
-    mask: int,
+    out: Words, starts: Words, tokens: Words, count: int, values: Floats, top: int, shift: int, mask: int
 ) -> None:
     """Order tokens by one digit of their distance below `top`. Positive floats order as their bits do."""
-    bits = as_words(probabilities)
+    bits = as_words(values)
     for digit in range(DIGITS + 1):
         starts[digit] = 0
     for i in range(count):

@@ -18,21 +18,10 @@ from numba.extending import models, register_model
 
 from ..abi import Bytes, Floats
 from ..target import current_target
-from .language import (
-    I8,
-    I16,
-    I32,
-    I64,
-    Definition,
-    call_llvm,
-    define,
-    inline,
-    prefetch,
-    prefetch_once,
-    primitive,
-)
+from .language import I64, Definition, call_llvm, define, inline, prefetch, prefetch_once, primitive
 
 Vector = Any  # in annotations
+I8, I16, I32 = map(ir.IntType, (8, 16, 32))
 
 _TARGET = current_target()
 _SET = _TARGET.instruction_set
@@ -143,9 +132,8 @@ def store(pointer: Any, vector: Any, stride: Any = None) -> Definition:
                 value = _to_halves(builder, value)
             elif element == types.uint8:
                 value = builder.trunc(value, ir.VectorType(I8, _WIDTH))
-            builder.store(
-                builder.extract_element(value, I32(0)) if vector.lanes == 1 else value, address, align=1
-            )
+            value = builder.extract_element(value, I32(0)) if vector.lanes == 1 else value
+            builder.store(value, address, align=1)
 
     return types.none, emit
 
@@ -167,10 +155,8 @@ def fetch_ahead(reading: Bytes, size: int, once: bool) -> None:
 def _addresses(builder: ir.IRBuilder, kind: VectorType, pointer: ir.Value, stride: Any) -> list[ir.Value]:
     unit = pointer.type if kind.lanes == 1 else ir.VectorType(pointer.type.pointee, _WIDTH).as_pointer()
     starts = [builder.gep(pointer, [builder.mul(stride or I64(0), I64(row))]) for row in range(kind.rows)]
-    return [
-        builder.bitcast(builder.gep(starts[row], [I64(column * _WIDTH)]), unit)
-        for row, column in kind.places()
-    ]
+    addresses = (builder.gep(starts[row], [I64(column * _WIDTH)]) for row, column in kind.places())
+    return [builder.bitcast(address, unit) for address in addresses]
 
 
 def _from_halves(b: ir.IRBuilder, halves: ir.Value) -> ir.Value:
@@ -215,10 +201,8 @@ def _broadcasting(
             return None
         given = vectors[0].dtype
         result = VectorType(dtype or given, max(v.rows for v in vectors), max(v.lanes for v in vectors))
-        if any(
-            v.dtype != given or v.rows not in (1, result.rows) or v.lanes not in (1, result.lanes)
-            for v in vectors
-        ):
+        fit = all(v.rows in (1, result.rows) and v.lanes in (1, result.lanes) for v in vectors)
+        if not fit or any(v.dtype != given for v in vectors):
             return None
 
         def emit(context: Any, builder: ir.IRBuilder, *values: ir.Value) -> ir.Value:
@@ -227,9 +211,7 @@ def _broadcasting(
                     return kind.get(builder, value, *place)
                 return _splat(builder, context.cast(builder, value, types.unliteral(kind), given))
 
-            operands = (
-                [operand(*x, place) for x in zip(kinds, values, strict=True)] for place in result.places()
-            )
+            operands = ([operand(*x, at) for x in zip(kinds, values, strict=True)] for at in result.places())
             return cgutils.pack_array(builder, [instruction(builder, *registers) for registers in operands])
 
         return result, emit
@@ -311,9 +293,8 @@ def dot_signed(b: ir.IRBuilder, codes: ir.Value, x: ir.Value, total: ir.Value) -
         return _neon_dot(b, codes, x, total)
     if _SET == "avx2":  # move each code's sign over to its activation
         signs = b.bitcast(codes, _BYTES)
-        codes, x = (
-            call_llvm(b, "llvm.x86.avx2.psign.b", _BYTES, b.bitcast(v, _BYTES), signs) for v in (codes, x)
-        )
+        name = "llvm.x86.avx2.psign.b"
+        codes, x = (call_llvm(b, name, _BYTES, b.bitcast(v, _BYTES), signs) for v in (codes, x))
     return _add_pairs(b, _pairs(b, codes, x), total)
 
 
@@ -332,9 +313,7 @@ def _neon_dot(b: ir.IRBuilder, codes: ir.Value, x: ir.Value, total: ir.Value) ->
 def _pairs(b: ir.IRBuilder, codes: ir.Value, x: ir.Value) -> ir.Value:
     """Neighbouring bytes' products, added in 16 bits. Only AVX2 takes the codes as unsigned."""
     if _SET == "avx2":
-        return call_llvm(
-            b, "llvm.x86.avx2.pmadd.ub.sw", _SHORTS, b.bitcast(codes, _BYTES), b.bitcast(x, _BYTES)
-        )
+        return call_llvm(b, "llvm.x86.avx2.pmadd.ub.sw", _SHORTS, *(b.bitcast(v, _BYTES) for v in (codes, x)))
     return b.add(*map(b.mul, *(_signed_halves(b, b.bitcast(v, _SHORTS)) for v in (codes, x)), strict=True))
 
 
@@ -350,11 +329,8 @@ add_pairs = _elementwise(_add_pairs)
 
 def _in_order(b: ir.IRBuilder, value: ir.Value) -> ir.Value:
     """No instruction, but it keeps the products in order. Started early, they would not fit 16 registers."""
-    return (
-        b.asm(ir.FunctionType(_INTS, [_INTS]), "", "=x,0", [value], side_effect=True)
-        if _SET == "avx2"
-        else value
-    )
+    signature = ir.FunctionType(_INTS, [_INTS])
+    return b.asm(signature, "", "=x,0", [value], side_effect=True) if _SET == "avx2" else value
 
 
 def _signed_halves(b: ir.IRBuilder, value: ir.Value) -> tuple[ir.Value, ir.Value]:
@@ -397,9 +373,8 @@ def _reduction(combine: Callable[..., ir.Value]) -> Callable[..., Any]:
                 for column in range(1, vector.columns):
                     value = combine(builder, value, vector.get(builder, registers, row, column))
                 for distance in (d for d in (8, 4, 2, 1) if d < _WIDTH):
-                    value = combine(
-                        builder, value, _shuffle(builder, value, [i ^ distance for i in range(_WIDTH)])
-                    )
+                    swapped = _shuffle(builder, value, [i ^ distance for i in range(_WIDTH)])
+                    value = combine(builder, value, swapped)
                 results.append(value)
             return cgutils.pack_array(builder, results)
 
@@ -415,9 +390,7 @@ max_lanes = _reduction(_maximum)
 @primitive
 def scalar(vector: Any) -> Definition:
     """The number in a (1, 1) vector."""
-    return vector.dtype, lambda context, b, registers: b.extract_element(
-        vector.get(b, registers, 0, 0), I32(0)
-    )
+    return vector.dtype, lambda context, b, value: b.extract_element(vector.get(b, value, 0, 0), I32(0))
 
 
 @primitive

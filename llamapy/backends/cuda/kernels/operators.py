@@ -1,4 +1,4 @@
-"""The operations that treat each token on its own. `graph.py` has their formulas.
+"""The operations that treat each token on its own. `backends/reference.py` has their formulas.
 
 Most take a thread for each number of the output.
 """

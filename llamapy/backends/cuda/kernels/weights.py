@@ -1,4 +1,4 @@
-"""Reading the tiles of `quant.py`, as they are in the `.bin`.
+"""Reading the tiles of `quant/tiles.py`, as they are in the `.bin`.
 
 In a block the row varies fastest. So when each lane takes a row, a warp's load is one run of memory.
 """
