@@ -23,7 +23,7 @@ def main(options: Namespace) -> None:
     _check_replaceable(output)
     with load_model(options) as model, progress_bars() as progress:
         if (count := len(ids := model.prompt_tokens(prompt))) > MAX_TOKENS:
-            raise Error(f"the prompt has {count:,} tokens, but a page shows up to {MAX_TOKENS:,}; shorten it")
+            raise Error(f"the prompt has {count:,} tokens, but a page shows at most {MAX_TOKENS:,}; cut it")
         facts = trace_facts(model.trace(ids), model.tokenizer, progress)
     facts |= {"config": asdict(model.config), "threads": model.threads}
     # A page may be passed on, so it names the model but not the folders above it.

@@ -103,4 +103,4 @@ class Family:
 
 def check_alike(layer_types: set[str]) -> None:
     if len(layer_types) > 1 or layer_types - {"full_attention", "sliding_attention"}:
-        raise Error("layer_types or max_window_layers: layers with different attention are not supported")
+        raise Error("layer_types or max_window_layers: layers that differ in attention are not supported")

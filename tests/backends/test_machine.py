@@ -49,7 +49,7 @@ def count(step: int) -> int:
 compile_module([count])
 """
     result = subprocess.run([sys.executable, "-c", source], capture_output=True, text=True)
-    assert "kernels must neither raise nor allocate" in result.stderr
+    assert "a kernel must not raise an exception" in result.stderr
 
 
 @pytest.mark.parametrize(

@@ -67,6 +67,7 @@ def test_version_1_is_as_specified(tmp_path, tiny, dtype, error):
         "tokenizer",
         "tensors",
         "checksum_from",
+        "family",
         "size",
     }
     assert data[: header["tokenizer"]["size"]] == (tiny / "tokenizer.json").read_bytes()
@@ -109,7 +110,7 @@ def test_conversion_in_chunks_changes_nothing(tmp_path, tiny, own, monkeypatch):
 def test_weights_keep_their_stored_width(tmp_path, dtype, name):
     weights = llamapy.load(build_hf_model(tmp_path, dtype, tie_word_embeddings=True)).weights
     assert weights.layers[0].wq.format.name == name
-    assert weights.classifier is weights.token_embedding
+    assert weights.classifier.data is weights.token_embedding.data
 
 
 def test_export_harms_no_file(tmp_path, tiny, own):

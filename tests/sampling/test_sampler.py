@@ -70,10 +70,12 @@ def test_filters_keep_what_transformers_keeps(top_k, top_p, min_p):
     ]
     for _ in range(50):
         logits = rng.normal(0, rng.uniform(0.5, 5), 300).astype(np.float32)
-        p = transformers.LogitsProcessorList(warpers)(None, torch.tensor(logits)[None]).softmax(-1)[0].numpy()
-        order, coin = np.argsort(-p, kind="stable"), coins.coin()
-        expected = order[np.searchsorted(p[order].cumsum(), coin, "right")]
-        assert sampler.sample(logits) == draw(logits, 0.8, top_k, top_p, options.min_p, coin) == expected
+        coin, process = coins.coin(), transformers.LogitsProcessorList(warpers)
+        defined = draw(logits, 0.8, top_k, top_p, options.min_p, coin)
+        for token, dtype in (sampler.sample(logits), torch.float32), (defined, torch.float64):
+            p = process(None, torch.tensor(logits, dtype=dtype)[None]).softmax(-1)[0].numpy()
+            order = np.argsort(-p, kind="stable")
+            assert token == order[np.searchsorted(p[order].cumsum(), coin, "right")]
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -221,7 +221,7 @@ def test_a_failed_step_ends_its_requests_and_not_the_server(model, monkeypatch, 
 
     with served(model) as server:
         with monkeypatch.context() as patch:
-            patch.setattr(model.engine, "forward", failing)
+            patch.setattr(model.engine.runner, "forward", failing)
             status, body = server.ask(TEXT, SHORT)
             assert (status, body["error"]["type"]) == (500, "server_error")
             with pytest.raises(openai.APIError, match="MemoryError"):

@@ -31,10 +31,8 @@ class ThreadTeam:
         addresses = accumulate(map(len, packed), initial=arguments.ctypes.data)
         kernels = [libraries[call.library].address(call.kernel) for call in calls]
         instructions = words(
-            Instruction(
-                kernel, address, call.rows, call.rows_per_job, call.parts, call.waits, *call.next_tiles
-            )
-            for call, kernel, address in zip(calls, kernels, addresses, strict=False)
+            Instruction(kernel, address, c.rows, c.rows_per_job, c.parts, c.waits, *c.next_tiles)
+            for c, kernel, address in zip(calls, kernels, addresses, strict=False)
         )
         scratch_stride = padded(scratch_floats)
         scratch = aligned_zeros(threads * scratch_stride * 4)
