@@ -14,7 +14,8 @@ if TYPE_CHECKING:
     from .exporting import export
     from .sampling.logprobs import Logprob
 
-_HOMES = {"Logprob": "sampling.logprobs", "Entry": "engine.editing", "export": "exporting"}  # or else `api`
+_HOMES = {"Logprob": "sampling.logprobs", "Entry": "engine.editing", "export": "exporting"}
+_HOMES |= {"Perplexity": "analysis.perplexity", "Trace": "analysis.tracing"}  # `api` has the others
 
 __all__ = [
     "CacheFull",

@@ -5,13 +5,10 @@ from contextlib import ExitStack, closing
 from functools import cached_property, partial
 from itertools import product
 from numbers import Number
-from typing import Any, NamedTuple, Self, overload
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, overload
 
 import numpy as np
 
-from .analysis.perplexity import Perplexity, cut_into_windows, measure
-from .analysis.scoring import logit_rows, score
-from .analysis.tracing import Trace
 from .chat.conversation import Conversation, Message, chat_defaults, checked_messages
 from .chat.special_tokens import SpecialTokens
 from .chat.template import LLAMA_2, ChatTemplate
@@ -36,6 +33,10 @@ from .sampling.schema import Schemas, json_rule
 from .system.inputs import Inputs
 from .tokenizer import TextStream
 from .tokenizer.base import checked_ids
+
+if TYPE_CHECKING:  # generating does not need these, so the methods that do import them
+    from .analysis.perplexity import Perplexity
+    from .analysis.tracing import Trace
 
 type Prompt = str | Sequence[int]
 
@@ -240,6 +241,8 @@ class Model:
 
     def logits(self, token_ids: Sequence[int]) -> np.ndarray:
         """float32, (len(token_ids), vocab_size): row i scores the token that follows the first i + 1."""
+        from .analysis.scoring import score
+
         tokens = self._checked(token_ids)
         return score(self.engine, tokens, len(tokens))
 
@@ -250,6 +253,8 @@ class Model:
 
     def trace(self, prompt: Prompt) -> Trace:
         """Run the graph on a prompt one node at a time. Yields each node with its output."""
+        from .analysis.tracing import Trace
+
         return Trace(self.engine.runner, self.prompt_tokens(prompt))
 
     def perplexity(
@@ -262,6 +267,9 @@ class Model:
         progress: Progress = no_progress,
     ) -> Perplexity:
         """Score a text in separate chunks of `context` tokens, and compare with a reference model."""
+        from .analysis.perplexity import cut_into_windows, measure
+        from .analysis.scoring import logit_rows
+
         longest = min(self.context, (against or self).context)
         context = whole_number("context", min(512, longest) if context is None else context, 3, longest)
         chunks = None if chunks is None else whole_number("chunks", chunks, 1)

@@ -1,5 +1,6 @@
 """The `llamapy` command. Results go to standard output, and all else to standard error."""
 
+import gc
 import logging
 import os
 import sys
@@ -26,8 +27,13 @@ def main(argv: list[str] | None = None) -> int:
     notices.handlers = [NoticeHandler()]
     try:
         options = parse(sys.argv[1:] if argv is None else argv)
+        gc.disable()  # what imports make is never garbage, so the collector need not look at it, now or later
+        command = import_module(f".{options.command}", __package__)
+        if argv is None:  # the process is ours alone
+            gc.freeze()
+        gc.enable()
         with Inputs():
-            import_module(f".{options.command}", __package__).main(options)
+            command.main(options)
         sys.stdout.flush()
         return 0
     except KeyboardInterrupt:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import fields, replace
+from functools import lru_cache
 from typing import Any, get_args
 
 from ..graph import Graph
@@ -15,6 +16,7 @@ from . import FAMILIES
 type Shape = tuple[int, ...]
 
 
+@lru_cache(maxsize=256)  # loading asks several times
 def layer_shapes(config: Config, index: int) -> dict[str, Shape]:
     family = FAMILIES[config.family]
     sizes, (_, *weights) = vars(family.layer_config(config, index)), fields(family.layer_type(config, index))

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, NamedTuple
 from ..backends.cpu.backend import Cpu
 from ..backends.interface import Host
 from ..backends.kv_memory import page_bytes
-from ..backends.numpy_backend import Numpy
 from ..engine.runner import BATCH_CAPACITY
 from ..errors import Error, missing_extra, whole_number
 from ..kv_cache import PAGE, UNLIMITED, KVCache, pages_for
@@ -29,7 +28,11 @@ class DeviceChoice(NamedTuple):
     gpu_layers: int | None = None  # None: as many as fit
 
     def host(self, threads: int) -> Host:
-        return Numpy() if self.name == "numpy" else Cpu(threads)
+        if self.name != "numpy":
+            return Cpu(threads)
+        from ..backends.numpy_backend import Numpy
+
+        return Numpy()
 
 
 def open_device(device: str, gpu_layers: int | None) -> DeviceChoice:
