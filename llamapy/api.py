@@ -134,7 +134,7 @@ class Model:
         elif options.ignore_eos:
             stop_ids = frozenset()
         sampler = Sampler(options, prompt, count, constraint)
-        before = [] if reply else prompt  # a reply is a text of its own
+        before = [] if reply else prompt  # a reply is decoded as the start of a text
         text = self.text_stream(before, options.stop, options.skip_special_tokens)
         shorten = chat.shorten if chat else None
         kind = ScoredGeneration if options.score_prompt else Generation
@@ -209,7 +209,7 @@ class Model:
 
     @property
     def engine(self) -> Engine:
-        """For a front end that runs the steps itself, and so need not wait on any one stream."""
+        """For a front end, such as the server, that runs the steps itself."""
         if not self._engine:
             raise Error("the model is closed")
         return self._engine
@@ -226,7 +226,7 @@ class Model:
 
     def save_session(self, path: PathLike, prompt: Prompt, messages: Sequence[Message] | None = None) -> None:
         """Save a text's keys and values, computing those that are not in the cache."""
-        if not isinstance(prompt, str):  # a reply that fills the context has one token more than fits
+        if not isinstance(prompt, str):  # a reply can end one token past the context
             prompt = checked_ids(prompt, self.config.vocab_size)
             prompt = prompt[:-1] if len(prompt) == self.context + 1 else prompt
         with closing(SequenceEditor(self.engine, self.context)) as cache:
@@ -326,7 +326,7 @@ class Model:
 
 
 def _complete(start: Callable[[Any], Stream], prompts: Sequence[Any]) -> list[Completion]:
-    """All start before any is read, which makes them one batch. An error cancels the rest."""
+    """Start every prompt before reading any, so that they share batches. An error cancels the rest."""
     with ExitStack() as stack:
         streams = [stack.enter_context(closing(start(prompt))) for prompt in prompts]
         for number, stream in enumerate(streams):

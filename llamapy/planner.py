@@ -27,6 +27,6 @@ def plan_buffers(nodes: list[Node]) -> Plan:
                 start = taken.stop
             places[node.output] = range(start, start + width)
             alive.append(node.output)
-        # A tensor that nothing reads is a result, and stays, unless it is empty.
+        # Free the tensors that no later node reads. One that no node reads at all is a result, and stays.
         alive = [x for x in alive if x.width and last_use.get(x, len(nodes)) > index]
     return Plan(places, max(place.stop for place in places.values()))

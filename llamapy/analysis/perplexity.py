@@ -30,7 +30,7 @@ def cut_into_windows(tokenizer: Tokenizer, text: str, length: int, limit: int | 
     """Each starts with BOS, in place of its first token, if the model's prompts do."""
     if not isinstance(text, str):
         raise Error(f"the text must be a string, not {type(text).__name__}")
-    # The first windows need only the start of the text. A thousand spare tokens keep the cut far from them.
+    # Tokenise only as much text as the windows need, and 1,000 tokens more, so that the cut changes none.
     needed = len(text) if limit is None else limit * length + 1000
     characters, tokens = 2 * needed, list[int]()
     while len(tokens) < needed:
@@ -60,7 +60,10 @@ def measure(
                 theirs = log_softmax(logits[1])
                 reference_losses.append(-float(theirs[target]))
                 agreements.append(ours.argmax() == theirs.argmax())
-                ours, theirs = ours[: len(theirs)], theirs[: len(ours)]  # either may have spare rows
+                ours, theirs = (
+                    ours[: len(theirs)],
+                    theirs[: len(ours)],
+                )  # either may have unused ids
                 divergences.append(float((np.exp(theirs) * (theirs - ours)).sum()))
         progress("scoring", done, len(windows))
 

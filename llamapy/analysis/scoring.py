@@ -40,7 +40,7 @@ def score(engine: Engine, tokens: list[int], count: int, reusable: bool = False)
 
 
 def logit_rows(engine: Engine, tokens: list[int], first: int) -> Iterator[np.ndarray]:
-    """The same for each token from `first` on, in little memory. Each part is the next one's prefix."""
+    """The logits after each token from `first` on. To save memory, they are computed a batch at a time."""
     for start in range(first, len(tokens), BATCH_CAPACITY):
         stop = min(start + BATCH_CAPACITY, len(tokens))
         yield from score(engine, tokens[:stop], stop - start, reusable=stop < len(tokens))

@@ -57,7 +57,7 @@ class Trace(Iterator[tuple[Node, np.ndarray]]):
     def timings(self) -> list[float]:
         """Each node's seconds, from a run of its own with no pauses in which threads would fall asleep."""
         stepper, seconds = self._new_stepper(), []
-        for index in [*range(len(self.nodes))] * 2:  # the first round waits for fresh memory
+        for index in [*range(len(self.nodes))] * 2:  # twice, since the first run must wait for new memory
             start = time.perf_counter()
             stepper.run(index)
             seconds.append(time.perf_counter() - start)

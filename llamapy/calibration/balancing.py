@@ -11,13 +11,13 @@ from ..formats.checkpoint import StoredTensor, Tensors
 from ..model import Config
 from ..quant.formats import Q4_0
 
-STRENGTH = 0.07  # a column that grows coarsens its block's scale for the others, so a little is best
+STRENGTH = 0.07  # small, because a column that grows makes the rest of its block round worse
 
 
 def balance(
     config: Config, tensors: Tensors, name: str, weights: np.ndarray, energies: np.ndarray
 ) -> np.ndarray:
-    """(inputs,) factors for the columns of the matrix of that name. Its makers in `tensors` are divided."""
+    """(inputs,) factors for that matrix's columns. The `tensors` that make its input are divided by them."""
     layer, _, role = name.rpartition(".")
     squares = np.square(weights) + 1e-30
     shares = (squares / squares.mean(axis=1, keepdims=True)).mean(axis=0)  # each row has scales of its own

@@ -26,7 +26,7 @@ HELD_OUT_EVERY = 16
 @dataclass(frozen=True)
 class Calibration:
     tokens: int  # that were calibrated on
-    held_out_tokens: int  # that were not, and on which these two are means, in nats, from the source
+    held_out_tokens: int  # that were not. The divergences from the source are means over these, in nats
     kl_divergence: float
     uncalibrated_kl_divergence: float
 
@@ -70,7 +70,7 @@ class Calibrator:
 
 
 def _text_count(config: Config, length: int) -> int:
-    """The most is held before `w2`: its input, the source's output there, and both models' `x`."""
+    """Memory peaks before `w2`, with its input, the source's output there, and both models' `x`."""
     text_bytes = 4 * length * (config.hidden_dim + 3 * config.dim)
     return min(max(ACTIVATION_BYTES // text_bytes, MIN_TEXTS), MAX_TEXTS)
 

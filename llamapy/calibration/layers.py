@@ -36,7 +36,7 @@ class Stage(NamedTuple):
 
 
 def stages(nodes: list[Node]) -> Iterator[Stage]:
-    """All but the classifier's."""
+    """Every matmul is in a stage, except the classifier."""
     start = 0
     for _, group in groupby(nodes[:-1], type):
         run = list(group)
@@ -67,7 +67,7 @@ def calibrate_layers(
         weights = np.concatenate([source[name].values(0, source[name].shape[0]) for name in names])
         weights, covariance = _fit(stage, weights, exact.values, actual.values)
         factors = balance(outline.config, rounded, names[0], weights, covariance.diagonal())
-        for values in actual.values:  # as the balanced makers would have made them
+        for values in actual.values:  # balancing has divided the weights that make these inputs
             values[stage.input] /= factors
         weights *= factors
         covariance /= np.outer(factors, factors)
@@ -90,11 +90,11 @@ def _fit(
         emphasis = np.ones((*given.shape[:2], 1), np.float32)
         emphasis[:, 0] = FIRST_TOKEN**0.5
         if stage.residual:
-            # It is the sum that should be right. The next norm divides that by its size, errors included.
+            # Aim for the source's sum of output and residual. A large sum's errors count less after the norm.
             wanted = _stack(exact[texts], stage.matmuls[0].output) + _stack(exact[texts], stage.residual)
             emphasis /= np.linalg.norm(wanted, axis=2, keepdims=True) + 1e-6
             wanted -= _stack(actual[texts], stage.residual)
-        else:  # restoring the source's input comes to the same as its output, and is narrower
+        else:  # aim for the source's input, which is narrower than its output and determines it
             wanted = _stack(exact[texts], stage.input)
         given *= emphasis
         wanted *= emphasis

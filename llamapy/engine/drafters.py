@@ -40,15 +40,15 @@ class RunningAverage:
 
 
 class PromptLookup:
-    """Where the last few tokens came before, what followed them then may follow again.
+    """If the last few tokens have occurred before, draft what followed them then.
 
     Every new token shows whether that would have been right, so it learns even while it drafts nothing.
     """
 
     def __init__(self) -> None:
         self._text = ""  # a character for each token, so that searching is a string method
-        self._matched = 0  # the text's last so many tokens also stand just before `_source`
-        self._source = 0
+        self._matched = 0  # how many of the last tokens also occur earlier in the text
+        self._source = 0  # where that earlier match ends, and the draft is copied from
         self._copied_to = 0  # where the last long match ended
         # For matches of 0, 1, 2 to 3, 4 to 7, 8 to 15 and more tokens.
         self._rates = [RunningAverage(expected) for expected in (0, 0.1, 0.3, 0.6, 0.75, 0.9)]

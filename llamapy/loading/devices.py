@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from ..backends.cuda.backend import Gpu
 
 MIN_CACHE_TOKENS = 4096  # the GPU takes a layer only if this much cache still fits
-AMPLE_TOKENS = 32768  # by default the cache stops here, or at a longer context, and leaves the rest free
+AMPLE_TOKENS = 32768  # the default size of the GPU's cache, unless the context is longer
 ALLOCATION = 2 << 20  # the driver hands out larger arrays in such units
 
 
@@ -94,8 +94,8 @@ def divide_memory(
 
 
 def host_share(model: Footprint, gpu_layers: int) -> set[str]:
-    """The names of all that stays off the GPU. That gets the last layers and the classifier after them, so
-    that a step changes devices only once."""
+    """The names of the weights and cache layers that stay on the CPU. The GPU gets the last layers and the
+    classifier, so that a step changes devices only once."""
     on_host = tuple(f"layers.{index}." for index in range(len(model.layers) - gpu_layers))
     names = *model.formats, *(layer.name for layer in model.layers)
     return {name for name in names if name.startswith(on_host) or (on_host and name == "token_embedding")}

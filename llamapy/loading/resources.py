@@ -16,7 +16,7 @@ from ..quant.formats import Format
 
 SMALL_MODEL_BYTES = 2 << 20  # below this, a second thread, or a draft, costs more than it saves
 MAX_THREADS = 1024
-IDLE_TOKENS = 8192  # kept for reuse by default. More takes memory that the user has not offered
+IDLE_TOKENS = 8192  # how many tokens of finished requests are kept for reuse, by default
 
 
 class Footprint(NamedTuple):

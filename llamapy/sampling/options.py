@@ -9,7 +9,7 @@ from typing import Any
 from ..errors import Error, whole_number
 
 MAX_LOGPROBS = 1000
-MAX_BIAS = 1e30  # of a setting: sums and products of a few still fit a float32
+MAX_BIAS = 1e30  # small enough that sums and products of a few still fit a float32
 
 
 @dataclass
@@ -47,7 +47,7 @@ class Options:
         self.frequency_penalty = _number("frequency_penalty", self.frequency_penalty, -1000, 1000)
         self.logit_bias = _biases({} if self.logit_bias is None else self.logit_bias)
         for name in "ignore_eos", "score_prompt", "skip_special_tokens":
-            if isinstance(flag := getattr(self, name), Iterable):  # such as "false", which is true
+            if isinstance(flag := getattr(self, name), Iterable):  # the string "false" would count as true
                 raise Error(f"{name} is {flag!r:.60}, but must be true or false")
         if not isinstance(self.cache_salt, str | None):
             raise Error("cache_salt must be a string")
@@ -77,7 +77,7 @@ def _biases(given: Any) -> dict[int, float]:
         raise Error("logit_bias must map token ids to numbers")
     biases = {}
     for key, bias in given.items():
-        in_json = isinstance(key, str) and key.isdecimal() and len(key) < 20  # where keys can only be strings
+        in_json = isinstance(key, str) and key.isdecimal() and len(key) < 20  # JSON's keys are always strings
         token = whole_number("a token in logit_bias", int(key) if in_json else key, 0)
         biases[token] = bias if bias == -math.inf else _number("a logit bias", bias, -MAX_BIAS, MAX_BIAS)
     return biases

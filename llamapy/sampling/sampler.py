@@ -45,7 +45,7 @@ class Sampler:
         self._biases = None  # (tokens, what to add to their logits)
         if biases := options.logit_bias:
             self._biases = np.array(list(biases)), np.array(list(biases.values()), np.float32)
-        self._seen: set[int] = set()  # the prompt's tokens too
+        self._seen: set[int] = set()  # for the repeat penalty: the tokens of prompt and reply
         if options.repeat_penalty != 1:
             self._seen = {token for token in prompt if token < vocab_size}
         self._chosen: dict[int, int] = {}  # how often each token was generated
@@ -53,7 +53,7 @@ class Sampler:
         self.logprobs: list[Logprob] | None = None if options.logprobs is None else []
 
     def prepare(self, logits: np.ndarray, row: int) -> Draw:
-        """Adjust a row of a step's logits. This settles nothing, so an interrupted step can be repeated."""
+        """Adjust a row of a step's logits. No state changes, so an interrupted step can be repeated."""
         scores = logits[row, : self._vocab_size]
         if self.logprobs is not None:
             self._own_logprobs = log_softmax(scores)
@@ -61,7 +61,7 @@ class Sampler:
         return Draw(row, *self._settings, self._coin)
 
     def accept(self, token: int) -> None:
-        """What the draw gave, unless it ends the text."""
+        """Note the token that was drawn, and toss the coin for the next one."""
         if token == NO_TOKEN:
             raise Error(f"logit_bias rules out every token, or {NOT_FINITE}" if self._biases else NOT_FINITE)
         self._coin = self._random.coin()
@@ -75,7 +75,7 @@ class Sampler:
             self._own_logprobs = np.empty(0)
 
     def score(self, logits: np.ndarray, row: int, token: int) -> Logprob:
-        """For a token that was given, and not drawn."""
+        """The log-probability of a token of the prompt."""
         return Logprob.of(token, log_softmax(logits[row, : self._vocab_size]), self._options.logprobs or 0)
 
     def _adjust(self, scores: np.ndarray) -> None:

@@ -39,7 +39,7 @@ def json_rule(schema: Mapping[str, Any]) -> str:
 
 
 def _deepest_recursion(schema: Mapping[str, Any]) -> float:
-    """At most: a chain of references goes to each target once, from the deepest place that refers to it."""
+    """An upper bound. The worst chain of references visits each target once, from its deepest referrer."""
     deepest: dict[tuple[str, int], int] = {}
     properties, rebased = 0, False
     for depth, level in enumerate(levels(schema), 1):

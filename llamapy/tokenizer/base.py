@@ -15,7 +15,7 @@ MAX_CHARACTERS_PER_TOKEN = 256  # above any real vocabulary's longest piece
 _PART = 1 << 15  # characters
 
 _ENDS = "</s>", "<|end_of_text|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>"
-_MARKER = re.compile(r"<[|\uff5c].+[|\uff5c]>")  # fine-tunes often forget to call these special
+_MARKER = re.compile(r"<[|\uff5c].+[|\uff5c]>")  # fine-tunes often forget to mark these as special
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
@@ -53,7 +53,7 @@ class Tokenizer(ABC):
         """For writing another file format. Raises `Error` with what that would lose."""
 
     def encode(self, text: str, bos: bool = False, control_tokens: bool = True) -> list[int]:
-        """Without `control_tokens`, the spelling of one is text like any other."""
+        """If `control_tokens` is false, a spelling such as `<|im_end|>` is encoded as plain text."""
         if not isinstance(text, str):
             raise Error(f"the text must be a string, not {type(text).__name__}")
         try:
@@ -66,15 +66,15 @@ class Tokenizer(ABC):
         return tokens
 
     def far_exceeds(self, text: str, count: int) -> bool:
-        """Whether a text surely has more than `count` tokens. This encodes little more than twice as many."""
+        """Whether a text surely has more than `count` tokens. It is quick, however long the text is."""
         if len(text) > count * MAX_CHARACTERS_PER_TOKEN:
             return True
         parts = (text[stop - _PART : stop] for stop in range(_PART, len(text), _PART))
         counts = (len(self.encode(part.encode(errors="replace").decode())) for part in parts)
-        return any(total > 2 * count for total in accumulate(counts))  # each cut may add a few
+        return any(total > 2 * count for total in accumulate(counts))  # cutting the text adds a few tokens
 
     def encode_plain(self, text: str) -> list[int]:
-        """With none of `control_tokens`, even those that the tokenizer takes for ordinary added ones."""
+        """Encode so that no control token results, not even one that the tokenizer's file calls ordinary."""
         typed = {token: spelling for spelling, token in self.control_tokens.items() if spelling in text}
         tokens = []
         for token in self.encode(text, control_tokens=False):
@@ -101,11 +101,11 @@ class Tokenizer(ABC):
 
     @cached_property
     def control_pattern(self) -> re.Pattern[str]:
-        """Finds their spellings. Splitting by it puts them at the odd places."""
+        """Finds control tokens in a text. After `split`, they are the items with odd indices."""
         return any_of(self.control_tokens)
 
     def _special_ids(self) -> Iterable[int]:
-        """Where to look for those."""
+        """The ids that might be control tokens."""
         return range(self.vocab_size)
 
     @property

@@ -19,7 +19,7 @@ class TextStream:
         self._tokenizer, self._stop, self._special_text = tokenizer, stop, special_text
         self._held = ""
         self.stopped = False
-        known = [token for token in prompt if token < tokenizer.vocab_size]  # a model may have spare ids
+        known = [token for token in prompt if token < tokenizer.vocab_size]  # a model may have unused ids
         self._drop_space = tokenizer.adds_space and not any(map(tokenizer.piece, known))
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._decoder.decode(b"".join(map(tokenizer.piece, known[-3:])))  # it may end inside a character

@@ -25,12 +25,12 @@ def graph_facts(graph: Graph, placement: Placement, fused: bool) -> Facts:
     for device in dict.fromkeys(split.device for split in splits):  # each has an arena of its own
         nodes = [node for split in splits if split.device is device for node in split.nodes]
         plan = plan_buffers(nodes)
-        ref_counts = [""] * plan.size  # the latest tensor in each float of the arena
+        holders = [""] * plan.size  # the latest tensor in each float of the arena
         for node, description in zip(nodes, described(nodes), strict=True):
             place = plan.places[node.output]
-            overwrites = list(filter(None, dict.fromkeys(ref_counts[place.start : place.stop])))
+            overwrites = list(filter(None, dict.fromkeys(holders[place.start : place.stop])))
             facts[node] = description | {"floats": (place.start, place.stop), "overwrites": overwrites}
-            ref_counts[place.start : place.stop] = [node.name] * len(place)
+            holders[place.start : place.stop] = [node.name] * len(place)
         arena, unshared = arena + plan.size, unshared + sum(map(len, plan.places.values()))
 
     copies = [node for node in facts if isinstance(node, Receive)]

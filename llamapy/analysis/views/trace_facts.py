@@ -79,6 +79,6 @@ def _likeliest(logits: np.ndarray, count: int) -> list[Choice]:
 
 def _piece(tokenizer: Tokenizer, token: int) -> str:
     """Control tokens, control characters and parts of characters are all made visible."""
-    if token >= tokenizer.vocab_size:  # a model may have spare ids
+    if token >= tokenizer.vocab_size:  # the embedding may have more rows
         return f"<{token}>"
     return printable(tokenizer.piece(token).decode(errors="backslashreplace") or tokenizer.spelling(token))

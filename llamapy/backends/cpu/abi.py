@@ -21,13 +21,13 @@ Words = Annotated[Any, "int32"]
 Ints = Annotated[Any, "int64"]
 
 ACTIVATION_SCALE, ACTIVATION_TERMS = 8, 9  # see `activation_words`
-SPAN = 16  # most tokens of one sequence that attend in one job
-SEGMENT = 256  # slots under one partial softmax
+SPAN = 16  # the most tokens of one sequence that one attention job takes
+SEGMENT = 256  # attention takes the context in segments of this many slots
 MAX_QUERIES = 8  # in a register tile of attention, on any CPU
 FEEDBACK_TRIALS = 128  # scales that calibration tries on each block
 MAX_HALF = 65504.0
-MAX_CACHED = {"f32": 3.4e38, "f16": MAX_HALF, "bf16": 65280.0}  # a bf16 must fit a session's f16
-DIGITS = 256  # of the sampler's sort
+MAX_CACHED = {"f32": 3.4e38, "f16": MAX_HALF, "bf16": 65280.0}  # sessions save bf16 as f16
+DIGITS = 256  # the base of the sampler's radix sort
 COUNTER_STRIDE = 16  # words between counters, so that no two share a cache line
 
 
@@ -114,7 +114,7 @@ def sampling_scratch(stride: int) -> int:
 
 
 class Job(NamedTuple):
-    """One thread's bite of an instruction: one part of rows `first` to `last`."""
+    """What one thread does at a time: one part of an instruction's work, for rows `first` to `last`."""
 
     first: int
     last: int

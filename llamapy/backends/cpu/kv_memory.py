@@ -20,7 +20,7 @@ def in_whole_groups(pages: int) -> int:
 
 
 def _pages_per_group(limit: int) -> int:
-    """Several, so that attention reads long runs, but not where rounding to that would waste much."""
+    """Pages are allocated in groups, so that attention reads long runs. A small cache gets small groups."""
     return min(max(limit // 32, 1), 8)
 
 
@@ -31,7 +31,7 @@ def _recoded(halves: np.ndarray, precision: str) -> np.ndarray:
 
 @cache
 def _table(precision: str) -> np.ndarray:
-    """Looking all 65,536 numbers up is several times faster than converting a session's millions."""
+    """The result for each 16-bit number. Looking it up is several times faster than converting."""
     from ml_dtypes import bfloat16  # slow to import
 
     source, target = (np.float16, bfloat16) if precision == "bf16" else (bfloat16, np.float16)

@@ -25,7 +25,7 @@ WHOLE_TILES = 24  # tokens: a multiple of every register tile
 
 @dataclass
 class Call:
-    """An `abi.Instruction` in the making."""
+    """A kernel and its arguments, before they are packed into an `abi.Instruction`."""
 
     library: str
     kernel: str
@@ -56,7 +56,7 @@ class Program:
         reading: list[range] = []
         writing: list[range] = []
         for node in nodes:
-            if node.output in self._received:  # it is in this machine's memory, and is read where it is
+            if node.output in self._received:  # it arrives in main memory, so it needs no copy
                 self.ends[node.output] = len(self.calls)
                 continue
             reads = [self._plan.places[x] for x in node.tensors]
