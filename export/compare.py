@@ -16,6 +16,7 @@ from model import ModelArgs, Transformer
 
 import llamapy
 from llamapy.cli.arguments import Parser
+from llamapy.families import FAMILIES
 from llamapy.formats import pickles
 from llamapy.formats.checkpoint import Checkpoint
 from llamapy.formats.locate import open_checkpoint
@@ -48,7 +49,7 @@ def pytorch_model(source: Checkpoint) -> tuple[Any, list[torch.nn.Module]]:
         state = {
             META.key(n): torch.tensor(t.values(0, t.shape[0]).reshape(t.shape)) for n, t in tensors.items()
         }
-    extras = config.family != "llama", config.rope.magnitude() != 1
+    extras = config.sliding_window, FAMILIES[config.family].extras, config.rope.magnitude() != 1
     if any(extras) or config.head_size * config.n_heads != config.dim:
         raise llamapy.Error("model.py is the plain LLaMA; give this model's Hugging Face folder")
     with torch.device("meta"):  # no memory for weights that are about to be replaced

@@ -42,7 +42,7 @@ BOS = 1
 
 def train_tokenizer(text: str) -> bytes:
     """BPE with Llama 2's settings. It has a piece for each character, and up to 750 longer ones."""
-    model = io.BytesIO()
+    model, text = io.BytesIO(), text.replace("▅", "?")  # the library skips any part that has this character
     SentencePieceTrainer.train(
         sentence_iterator=(text[start : start + 1000] for start in range(0, len(text), 1000)),
         model_writer=model,
@@ -92,9 +92,10 @@ def training_steps(model: Transformer, tokens: Tensor, steps: int) -> Iterator[f
 def train(options: argparse.Namespace) -> None:
     steps, layers = whole_number("--steps", options.steps, 1), whole_number("--layers", options.layers, 1, 64)
     heads, text = whole_number("--heads", options.heads, 1, 64), read_text(options.text)
-    checkpoint, tokenizer_file = (Path(options.folder, name) for name in ("ckpt.pt", "tokenizer.model"))
+    folder = Path(options.folder).expanduser()
+    checkpoint, tokenizer_file = (folder / name for name in ("ckpt.pt", "tokenizer.model"))
     if (checkpoint.exists() or tokenizer_file.exists()) and not options.force:
-        raise Error(f"{options.folder} has a model already; name another folder, or give --force")
+        raise Error(f"{folder} has a model already; name another folder, or give --force")
     with about(checkpoint):  # find out now, and not after the training, if it cannot be saved
         TemporaryFile(dir=nearest_folder(checkpoint)).close()
     too_short = Error(f"the text is too short: it needs {MIN_TOKENS:,} tokens, or about 10,000 characters")

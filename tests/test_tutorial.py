@@ -103,7 +103,9 @@ def train(*arguments):
 
 def test_train_export_and_run(tmp_path, monkeypatch, capsys):
     text, folder = tmp_path / "text", tmp_path / "out"
-    text.write_text("\ufeff" + "the fox jumps over a lazy dog\n" * 3000, "utf-8", newline="\r\n")
+    text.write_text(
+        "\ufeff" + ("the fox jumps over a lazy dog\n" * 30 + "▅\n") * 100, "utf-8", newline="\r\n"
+    )
     result = train(text, folder, "--steps", 200, "--layers", 1, "--heads", 1)
     assert float(re.search(r"([\d.]+) on held-out", result.stdout)[1]) < 3, result.stderr
     llamapy.export(folder / "ckpt.pt", tmp_path / "m.bin")

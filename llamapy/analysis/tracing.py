@@ -42,7 +42,12 @@ class Trace(Iterator[tuple[Node, np.ndarray]]):
         """(heads, tokens, tokens), for the latest attention. The kernels never store these."""
         if not self._attention:
             raise Error("the trace has not come to an attention node yet")
-        return reference.attention_weights(*self._attention)
+        q, keys, window = self._attention
+        weights = np.empty((q.shape[1] // keys.shape[2], len(q), len(q)), np.float32)
+        for head, queries in enumerate(np.hsplit(q, len(weights))):  # one at a time, to save memory
+            own_keys = keys[:, [head * keys.shape[1] // len(weights)]]
+            weights[head] = reference.attention_weights(queries, own_keys, window)[0]
+        return weights
 
     def predict(self, x: np.ndarray) -> np.ndarray:
         """(tokens, vocab_size): the logits, if the layers ended with the (tokens, dim) array `x`."""

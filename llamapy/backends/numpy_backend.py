@@ -16,6 +16,9 @@ from .kv_memory import KVMemory
 class Numpy:
     name = "numpy"
 
+    def __init__(self) -> None:
+        self._floats: dict[int, np.ndarray] = {}  # each matrix, decoded once for a model and all its traces
+
     def supports(self, node: Node) -> bool:
         return True
 
@@ -25,19 +28,20 @@ class Numpy:
     def load(
         self, splits: list[list[Node]], batch: Batch, kv_cache: KVCache, result: Tensor | None = None
     ) -> NumpyBackend:
-        return NumpyBackend(splits, result, batch, kv_cache)
+        for weight in (x for split in splits for node in split for x in node.weights):
+            if isinstance(weight, Matrix) and address(weight) not in self._floats:
+                self._floats[address(weight)] = weight.values()
+        return NumpyBackend(splits, result, batch, kv_cache, self._floats)
 
 
 class NumpyBackend:
     def __init__(
-        self, splits: list[list[Node]], result: Tensor | None, batch: Batch, kv_cache: KVCache
+        self, splits: list[list[Node]], result: Tensor | None, batch: Batch, kv_cache: KVCache, floats: Any
     ) -> None:
         nodes = [node for split in splits for node in split]
-        self._splits, self._result, self._batch = splits, result, batch
+        self._splits, self._result, self._batch, self._floats = splits, result, batch, floats
         self.kv_memory = NumpyKVMemory(kv_cache, nodes)
         self._last_reader = {x: node for node in nodes for x in node.tensors}
-        matrices = {address(x): x for node in nodes for x in node.weights if isinstance(x, Matrix)}
-        self._floats = {key: matrix.values() for key, matrix in matrices.items()}
         self._values: dict[Tensor | PerStep | None, Any] = {}
 
     def fill(self) -> None:
@@ -95,7 +99,7 @@ class NumpyBackend:
         return tokens
 
     def close(self) -> None:
-        self._floats.clear()
+        self._values.clear()
 
 
 class NumpyKVMemory(KVMemory):

@@ -27,13 +27,13 @@ def main(argv: list[str] | None = None) -> int:
     notices.handlers = [NoticeHandler()]
     try:
         options = parse(sys.argv[1:] if argv is None else argv)
-        gc.disable()  # what imports make is never garbage, so the collector need not look at it, now or later
-        command = import_module(f".{options.command}", __package__)
-        if argv is None:  # the process is ours alone
+        if argv is None:  # the process is ours alone. Imports make no garbage, so let the collector skip them
+            gc.disable()
+            import_module(f".{options.command}", __package__)
             gc.freeze()
-        gc.enable()
+            gc.enable()
         with Inputs():
-            command.main(options)
+            import_module(f".{options.command}", __package__).main(options)
         sys.stdout.flush()
         return 0
     except KeyboardInterrupt:

@@ -17,7 +17,7 @@ from .common import load_model, print_report
 if TYPE_CHECKING:
     from ..backends.cuda.bandwidth import CopyMeter
 
-ROUNDS = 5
+ROUNDS = range(5)
 
 
 def main(options: Namespace) -> None:
@@ -27,22 +27,21 @@ def main(options: Namespace) -> None:
         new_tokens = min(128, model.context) if options.max_tokens is None else options.max_tokens
         if not (0 < prompt_tokens <= model.context and 0 < new_tokens <= model.context):
             raise Error(f"--prompt-tokens and --max-tokens must be from 1 to the context, {model.context}")
-        prefill = statistics.median(prompt_tokens / seconds(model, prompt_tokens, 1) for _ in range(ROUNDS))
+        prefill = statistics.median(prompt_tokens / seconds(model, prompt_tokens, 1) for _ in ROUNDS)
         # Taking turns, because what a shared machine can read changes from one second to the next.
         on_gpu = model.gpu_layers == model.config.n_layers
         meter = gpu_meter() if on_gpu else BandwidthMeter(model.threads)
-        turns = [
-            (new_tokens / seconds(model, 1, new_tokens), meter.bytes_per_second()) for _ in range(ROUNDS)
-        ]
+        turns = [(new_tokens / seconds(model, 1, new_tokens), meter.bytes_per_second()) for _ in ROUNDS]
         decode, bandwidth = map(statistics.median, zip(*turns, strict=True))
         if options.sequences is not None:
             count = whole_number("--sequences", options.sequences, 1, MAX_RUNNING)
             length = min(128, model.context // 2)
-            rates = [[decode_rate(model, n, length, new_tokens) for n in (1, count)] for _ in range(ROUNDS)]
+            rates = [[decode_rate(model, n, length, new_tokens) for n in (1, count)] for _ in ROUNDS]
         if options.draft is not None:
-            speedup = statistics.median(draft_speedup(model, new_tokens, seed) for seed in range(ROUNDS))
+            speedup = statistics.median(draft_speedup(model, new_tokens, seed) for seed in ROUNDS)
         read = bytes_per_token(model) * decode
-    kernels, machine = ("cuda", "GPU") if on_gpu else (current_target().instruction_set, "machine")
+    on_host = "numpy" if options.device == "numpy" else current_target().instruction_set
+    kernels, machine = ("cuda", "GPU") if on_gpu else (on_host, "machine")
 
     facts = {
         "prompt_tokens": prompt_tokens,

@@ -25,8 +25,10 @@ def main(options: Namespace) -> None:
         formats[format.name] += model.size(name)
     weight_bytes, cache_tokens = sum(one.weight_bytes for one in plan.models), cache.limit * PAGE
     token_bytes, target = sum(page_bytes(one.layers) for one in plan.models) // PAGE, current_target()
+    kernels = "numpy" if options.device == "numpy" else target.instruction_set
     cache_bytes = token_bytes * padded(context, PAGE)
     parameters = sum(math.prod(tensor.shape) for tensor in source.tensors.values())
+    weight_bytes += 4 * parameters if kernels == "numpy" else 0  # its float32 copies
     file_bytes = sum(file.stat().st_size for file in source.files)
 
     scaling, template = config.rope_scaling, bool(source.metadata.get("chat_template"))
@@ -46,7 +48,7 @@ def main(options: Namespace) -> None:
         "kv_cache_bytes_per_token": token_bytes,
         "memory_bytes": weight_bytes + cache_bytes,
         "cache_memory_bytes": cache_tokens * token_bytes,
-        "kernels": target.instruction_set,
+        "kernels": kernels,
         "threads": threads,
         "gpu_layers": plan.gpu_layers,
     }
@@ -63,7 +65,7 @@ def main(options: Namespace) -> None:
         "context": f"{context} tokens, {token_bytes / 1e3:,.1f} kB of {cache.layers[0].dtype} KV cache each",
         "memory": f"{megabytes(weight_bytes)}, and {megabytes(cache_bytes)} more for a full context",
         "cache limit": f"{megabytes(cache_tokens * token_bytes)}, or {cache_tokens:,} tokens in all",
-        "kernels": f"{target.instruction_set} on {target.cpu}, {threads} thread{'s' * (threads > 1)}",
+        "kernels": f"{kernels} on {target.cpu}, {threads} thread{'s' * (threads > 1)}",
     }
     if plan.gpu_layers:
         lines["GPU"] = f"{plan.gpu_layers} of {config.n_layers} layers, and the classifier"

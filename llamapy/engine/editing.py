@@ -247,8 +247,12 @@ class SequenceEditor:
 
     def _catch_up(self, sequence: Sequence) -> None:
         """Compute the tokens that have no keys and values, and drop the pages behind a sliding window."""
-        self._runner.prefill(sequence)
         with self._cache:
+            try:
+                self._runner.prefill(sequence)
+            except CacheFull:
+                self._cache.release(sequence)
+                raise
             self._cache.slide(sequence)
 
     def _truncate(self, sequence: Sequence, length: int) -> None:

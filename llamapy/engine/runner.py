@@ -42,9 +42,8 @@ class ModelRunner:
         while sequence.computed < len(sequence.tokens):
             with cache:
                 chunk = cache.next_chunk(sequence, BATCH_CAPACITY, first_wanted)
-                if not chunk:
-                    cache.release(sequence)
-                    raise CacheFull("the KV cache is too full to compute a sequence again")
+            if not chunk:  # the sequence keeps what it has, so that a later call need not start again
+                raise CacheFull("the KV cache is too full to compute a sequence again")
             logits = self.forward([chunk])
             with cache:
                 cache.advance(sequence, chunk.stop)

@@ -88,7 +88,7 @@ class Family:
     def read_hf(self, settings: Settings) -> Settings:
         """The fields of `Config` that take more than a look-up in `hf_fields`."""
         check_alike(set(settings.get("layer_types") or []))
-        if 0 < (settings.get("sliding_window") or 0) < settings["max_position_embeddings"]:
+        if (window := settings.get("sliding_window")) and window < settings["max_position_embeddings"]:
             raise Error("sliding_window is not supported with model_type 'llama'; 'mistral' has it")
         return {}
 

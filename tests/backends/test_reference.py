@@ -6,7 +6,15 @@ import sys
 
 import numpy as np
 import pytest
-from support import FAMILIES, build_hf_model, check_pages, mixed_steps, random_tokens, reference_logits
+from support import (
+    FAMILIES,
+    build_hf_model,
+    check_pages,
+    llamapy_command,
+    mixed_steps,
+    random_tokens,
+    reference_logits,
+)
 
 import llamapy
 from llamapy.backends import reference
@@ -54,6 +62,12 @@ def test_it_tells_run_c_s_greedy_story(data):
     assert greedy
     for case in greedy:
         assert run_without_a_compiler(data / "stories260K.bin", *case["args"]) == case["stdout"]
+
+
+def test_info_names_it(tiny):
+    facts = json.loads(llamapy_command("info", tiny, "--device", "numpy", "--json").stdout)
+    assert facts["kernels"] == "numpy"
+    assert facts["memory_bytes"] > 8 * facts["parameters"]
 
 
 def test_forks_and_edits_of_sequences(tiny):

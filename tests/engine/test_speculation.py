@@ -189,3 +189,11 @@ def test_the_command_line(tiny, stranger, llama_2):
     ]:
         result = run(*options)
         assert (result.returncode > 0, cause in result.stderr, result.stderr.count(b"\n")) == (True, True, 1)
+
+
+def test_a_draft_model_short_of_pages_does_not_keep_reading_its_prompts_again(tiny, tiny_window):
+    model = llamapy.load(tiny_window, draft=tiny, cache_memory=700_000)
+    computed, forward = [], model._drafts[0].forward
+    model._drafts[0].forward = lambda chunks: computed.extend(chunks) or forward(chunks)
+    model.generate([random_tokens(300, seed=seed) for seed in range(4)], 100, seed=1, ignore_eos=True)
+    assert 300 < sum(chunk.stop - chunk.start for chunk in computed) < 4000
