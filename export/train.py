@@ -72,13 +72,16 @@ def loss_on(model: Transformer, tokens: Tensor) -> Tensor:
     excerpts = tokens[starts + torch.arange(CONTEXT + 1)]  # (BATCH, CONTEXT + 1)
     excerpts[:, 0] = BOS  # as every prompt will start
     logits = model(excerpts[:, :-1])  # (BATCH, CONTEXT, vocab_size)
+    # Each position's target is the token after it.
     return torch.nn.functional.cross_entropy(logits.flatten(0, 1), excerpts[:, 1:].flatten())
 
 
 def training_steps(model: Transformer, tokens: Tensor, steps: int) -> Iterator[float]:
     """Each step moves every weight a little, in the direction that lowers the loss. Yields the losses."""
+    # AdamW sizes each weight's move by its recent slopes.
     optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), weight_decay=0.1)
     for step in range(steps):
+        # The moves grow for 30 steps, and then shrink to nothing.
         warm_up, decay = min((step + 1) / 30, 1), (1 + math.cos(math.pi * step / steps)) / 2
         optimizer.param_groups[0]["lr"] = LEARNING_RATE * warm_up * decay
         loss = loss_on(model, tokens)

@@ -1,7 +1,7 @@
 """LLaMA: its sizes, its weights, what changes as it runs, and the forward pass.
 
-The arithmetic is done by `ops`. That may be `backends/reference.py`, which computes each operation at once
-in NumPy, on plain arrays. Or it is a `Graph`, which records them for a fast back end to replay.
+The arithmetic is done by `ops`. That may be `backends/reference.py`, which computes each operation at once:
+then read `Tensor` and `Matrix` below as NumPy arrays. Or it is a `Graph`, which records them for the kernels.
 """
 
 from dataclasses import dataclass
@@ -59,7 +59,7 @@ class RopeConfig:
     scaling: RopeScaling | None = None
 
     def unscaled(self) -> np.ndarray:
-        """(head_size / 2,): from 1 down to nearly 1 / theta, like the hands of a clock."""
+        """(head_size / 2,): each pair's speed of turning, from 1 down to nearly 1 / theta."""
         return self.theta ** -(np.arange(0, self.head_size, 2) / self.head_size)
 
     def divisors(self) -> np.ndarray | int:
@@ -150,7 +150,8 @@ class RunState:
 def forward(ops: Graph, config: Config, weights: TransformerWeights, state: RunState) -> Tensor:
     """From some tokens to logits: a score for each token of the vocabulary that might come next."""
     x = ops.embed(weights.token_embedding, state.tokens)  # (tokens, dim)
-    ropes = dict.fromkeys(layer.config.rope for layer in weights.layers)  # without repeats: LLaMA has one
+    # Cosines and sines that tell attention where each token stands. In LLaMA, all layers share one set.
+    ropes = dict.fromkeys(layer.config.rope for layer in weights.layers)
     rotations = {rope: ops.rotations(rope.frequencies(), rope.magnitude(), state.positions) for rope in ropes}
 
     for layer, cache in zip(weights.layers, state.kv_cache, strict=True):

@@ -148,7 +148,7 @@ def test_the_exercise_that_adds_an_operation(own_copy, tmp_path):
 @pytest.mark.parametrize(
     ("file", "old", "new", "cause"),
     [
-        ("operators.py", "exp(-g)", "expo(g)", "a name in this line is not defined"),
+        ("operators.py", "exp(-g)", "expo(g)", "name 'expo' is not defined"),
         ("operators.py", "exp(-g)", "exp(-g", "'(' was never closed"),
         ("operators.py", "load(gate.data + i, BLOCK)", "load(gate.data, i)", "must be constants"),
         ("operators.py", "def add(job: Job,", "def add(job,", "needs a type annotation"),

@@ -16,7 +16,7 @@ def rounded_to_int8(x: np.ndarray) -> np.ndarray:
 
 
 def rounded_to_q4_0(weights: np.ndarray) -> np.ndarray:
-    """Codes go from -8 to 7. For each block, try 16 ways to round, and keep the one that errs least."""
+    """Codes go from -8 to 7, and are stored plus 8. Each block tries 16 ways to round, and keeps the best."""
     blocks = weights.reshape(-1, BLOCK)
     extreme = np.where(-blocks.min(axis=1) > blocks.max(axis=1), blocks.min(axis=1), blocks.max(axis=1))
     unit = (blocks * _inverse(extreme)[:, None])[:, :, None]  # (blocks, 32, 1), with the extreme at 1

@@ -9,9 +9,9 @@ def draw(
     logits: np.ndarray,  # (vocab_size,)
     temperature: float = 1.0,  # below 1, likely tokens get likelier. 0 always takes the likeliest
     top_k: int = 0,  # keep only this many tokens. 0 is off
-    top_p: float = 1.0,  # of those, keep the fewest that have this share of the probability. 0 and 1 are off
+    top_p: float = 1.0,  # of those, keep the fewest that have more than this share in all. 0 and 1 are off
     min_p: float = 0.0,  # of those, keep the ones that are at least this share as likely as the likeliest
-    coin: float = 0.5,  # a random number from 0 up to 1
+    coin: float = 0.5,  # a random number: at least 0, and below 1
 ) -> int:
     if temperature == 0:
         return int(logits.argmax())
@@ -29,8 +29,8 @@ def draw(
 
 def first_past(weights: np.ndarray, share: float) -> int:
     """Lay the weights end to end. This is the index of the one that covers the point `share` of the way."""
-    ends = np.cumsum(weights)
-    return int(np.searchsorted(ends, share * ends[-1], side="right"))
+    ends = np.cumsum(weights)  # running sums
+    return int(np.searchsorted(ends, share * ends[-1], side="right"))  # a binary search
 
 
 class Draw(NamedTuple):

@@ -8,7 +8,7 @@ from ..errors import Error
 
 
 class ScoredBPE:
-    """As in sentencepiece and llama2.c: it starts from characters."""
+    """Llama 2's kind, which starts from characters."""
 
     def __init__(self, pieces: list[str], scores: list[float], adds_space: bool = False) -> None:
         self.ids = {piece: token for token, piece in enumerate(pieces)}
@@ -30,8 +30,8 @@ class ScoredBPE:
     def _merge(self, word: str) -> list[int]:
         """Keep joining the two neighbours that make the best-scoring piece, until no two make a piece."""
         # Searching all pairs for each join would be slow in a long word. So a heap keeps the possible joins
-        # in order, and `before` and `after` link each symbol to its neighbours. A used-up symbol is "".
-        symbols, count = list(word), len(word)
+        # in order, and `before` and `after` link each symbol to its neighbours.
+        symbols, count = list(word), len(word)  # a symbol is some joined characters, or "" once used up
         before, after = list(range(-1, count - 1)), list(range(1, count + 1))
         joins: list[tuple[int, int]] = []  # (rank, left symbol). Rank 0 has the best score
 
@@ -60,7 +60,7 @@ class ScoredBPE:
         return [token for symbol in symbols if symbol for token in self._ids_of(symbol)]
 
     def _ids_of(self, symbol: str) -> list[int]:
-        """A character that is no piece is spelled with tokens for its bytes, such as `<0xF0>`."""
+        """A character that is no piece becomes tokens for its bytes, or else the token for "unknown"."""
         if symbol in self.ids:
             return [self.ids[symbol]]
         for pieces in [f"<0x{byte:02X}>" for byte in symbol.encode()], ["<unk>"]:

@@ -6,12 +6,10 @@ from pathlib import Path
 
 
 def in_one_line(error: Exception) -> str:
-    lines = [line.strip() for line in str(getattr(error, "msg", None) or error).splitlines()]
+    lines = list(map(str.strip, str(error.msg if isinstance(error, SyntaxError) else error).splitlines()))
     cause = next((line for line in lines if line and not line.startswith("Failed in")), repr(error))
     if call := next((line for line in lines if line.startswith(">>> ")), None):
         cause = f"{call[4:]} is not defined for these types"
-    if "UndefinedType" in cause:
-        cause = "a name in this line is not defined"
     if "literal_value" in cause:
         cause = "a vector's rows and lanes must be constants"
     path, line = _place(error)

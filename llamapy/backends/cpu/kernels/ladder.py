@@ -58,7 +58,7 @@ def unrolled(job: Job, out: Rows, x: PlainInt8, weight: PlainInt4, blocks: int) 
 
 
 def simd(job: Job, out: Rows, x: Rows, weight: Tiles) -> None:
-    """All 32 outputs at a time, one in each lane. That takes the weights in `quant/tiles.py`'s tile order."""
+    """All 32 outputs at a time, one in each lane. That takes the weights in the order of `quant/tiles.py`."""
     for token in range(job.first, job.last):
         total = zeros(1, BLOCK)
         for index in range(weight.blocks):
