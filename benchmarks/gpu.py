@@ -4,25 +4,21 @@ import argparse
 import sys
 from collections.abc import Iterator
 from contextlib import closing
+from dataclasses import replace
 from functools import cache, partial
-from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from llamapy import Error
 from llamapy.api import Model
 from llamapy.cli.bench import gpu_meter
 from llamapy.families.assembly import tensor_shapes
-from llamapy.formats.checkpoint import Checkpoint, StoredTensor
 from llamapy.loading.devices import open_device
 from llamapy.loading.plan import LoadPlan
 from llamapy.model import Config
-from llamapy.quant.formats import F32, Q8_0
-from llamapy.tokenizer import TokenizerBin
+from llamapy.quant.formats import Q8_0
 
 from . import engines
-from .files import numbered_tokens
+from .random_models import SHAPES, random_checkpoint
 from .report import Result, table
 from .rows import LIMIT
 from .turns import Arena, Entrant, Row
@@ -32,28 +28,12 @@ PAGES_MEMORY = "2GiB"  # enough for those, and it leaves `transformers` room
 
 
 def shape(layers: int) -> Config:
-    return Config(4096, 11008, layers, 32, 32, 128, 32000, 4096, tied_classifier=False)
-
-
-def random_tensor(seed: int, size: tuple[int, ...]) -> StoredTensor:
-    if len(size) == 1:
-        return StoredTensor.in_memory(np.ones((*size, 1), np.float32).view(np.uint8), size, F32)
-
-    def read(start: int, stop: int) -> np.ndarray:
-        dice = np.random.default_rng([seed, start])
-        blocks = np.empty((stop - start, size[1] // Q8_0.columns), Q8_0.row)
-        blocks["codes"] = dice.integers(2**32, size=blocks["codes"].shape, dtype=np.uint32)
-        blocks["scale"] = np.float16(0.02 / 74).view(np.uint16)  # as `transformers` draws them: 0.02 wide
-        return blocks.view(np.uint8)
-
-    return StoredTensor(size, Q8_0, read)
+    return replace(SHAPES["7B"], n_layers=layers)
 
 
 @cache
 def our_model(layers: int) -> Model:
-    config = shape(layers)
-    tensors = {name: random_tensor(seed, size) for seed, (name, size) in enumerate(tensor_shapes(config))}
-    source = Checkpoint("random", [Path("random")], config, tensors, TokenizerBin(numbered_tokens()), [])
+    source = random_checkpoint(shape(layers), Q8_0)
     return Model(LoadPlan([source], open_device("cuda", layers), cache_memory=PAGES_MEMORY))
 
 

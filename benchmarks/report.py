@@ -50,7 +50,7 @@ def table(results: list[Result], against: dict[str, tuple[str, ...]] | None = No
     engines = list(dict.fromkeys(engine for one in results for engine in one.figures if engine != LIMIT))
     ratios = {
         heading: rivals
-        for heading, rivals in (against or RATIOS[results[0].table]).items()
+        for heading, rivals in (RATIOS[results[0].table] if against is None else against).items()
         if any(one.ratio(rivals) for one in results)
     }
     lines = [["Work", "Model", *engines, *ratios], ["---"] * 2 + ["--:"] * (len(engines) + len(ratios))]
