@@ -77,6 +77,7 @@ class Model:
         source, *drafts = sources = [converted(model.source, model.formats) for model in plan.models]
         self.config, self.tokenizer, self.metadata = source.config, source.tokenizer, source.metadata
         self.context, self.threads, self.gpu_layers = plan.context, plan.threads, plan.gpu_layers
+        self.bytes_per_token = plan.models[0].bytes_per_token  # of the weights, that a step reads
         self.speculate = plan.speculate  # for the requests that start from now on
         self._stop_ids = frozenset(source.ending_ids())
         self._special = SpecialTokens(self.tokenizer, self.metadata.get("chat_template"), self._stop_ids)

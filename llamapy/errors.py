@@ -31,13 +31,19 @@ def missing_extra(feature: str, extra: str, library: str) -> Error:
 
 
 def check_fields(settings: Any) -> None:
-    """The numbers of a dataclass must be of their declared types, and positive."""
+    """A dataclass's settings must be of their declared types, and its numbers positive."""
     for field in fields(settings):
         value = getattr(settings, field.name)
         whole = field.type is int or (field.type == int | None and value is not None)
         if whole and not (type(value) is int and 0 < value < 2**31):
             raise Error(f"{field.name} is {value!r:.60}, but must be a positive whole number")
-        if field.type is float and not is_positive(value):
+        if field.type is bool and type(value) is not bool:
+            raise Error(f"{field.name} is {value!r:.60}, but must be true or false")
+        if field.type == tuple[int, ...] and not all(type(x) is int for x in value):
+            raise Error(f"{field.name} is {value!r:.60}, but must be a list of whole numbers")
+        if (field.type is float or (field.type == float | None and value is not None)) and not is_positive(
+            value
+        ):
             raise Error(f"{field.name} is {value!r:.60}, but must be a positive number")
 
 

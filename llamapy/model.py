@@ -40,8 +40,8 @@ class Config:
         check_fields(self)
         if self.rope_theta <= 1:
             raise Error(f"the RoPE base is {self.rope_theta}, but must be above 1")
-        if self.rope_scaling and len(self.rope_scaling.table) not in (0, self.head_size // 2):
-            raise Error(f"the table of RoPE divisors does not fit heads of {self.head_size}")
+        if self.rope_scaling and len(self.rope_scaling.table) not in (0, self.rope.head_size // 2):
+            raise Error(f"the table of RoPE divisors does not fit heads of {self.rope.head_size}")
         if self.n_heads % self.n_kv_heads:
             raise Error(f"{self.n_kv_heads} key-value heads cannot serve {self.n_heads} query heads evenly")
         if self.head_size % 2:
@@ -69,7 +69,7 @@ class RopeConfig:
         """(head_size / 2,): the angle by which each pair of a head turns from one position to the next."""
         return (self.unscaled() / self.divisors()).astype(np.float32)
 
-    def magnitude(self) -> float:
+    def magnitude(self) -> Any:
         return self.scaling.magnitude if self.scaling else 1.0
 
 
@@ -85,6 +85,7 @@ class LayerConfig:
     norm_epsilon: float
     rope: RopeConfig
     window: int | None  # a token sees only this many positions. With None, it sees all before it
+    model: Any  # the whole `Config`, to which other families add settings
 
 
 @dataclass
@@ -150,13 +151,19 @@ class RunState:
 def forward(ops: Graph, config: Config, weights: TransformerWeights, state: RunState) -> Tensor:
     """From some tokens to logits: a score for each token of the vocabulary that might come next."""
     x = ops.embed(weights.token_embedding, state.tokens)  # (tokens, dim)
-    # Cosines and sines that tell attention where each token stands. In LLaMA, all layers share one set.
-    ropes = dict.fromkeys(layer.config.rope for layer in weights.layers)
-    rotations = {rope: ops.rotations(rope.frequencies(), rope.magnitude(), state.positions) for rope in ropes}
+    rotations = layer_rotations(ops, weights.layers, state.positions)
+    for layer, turns, cache in zip(weights.layers, rotations, state.kv_cache, strict=True):
+        x = layer.forward(ops, x, turns, cache)
+    return classify(ops, config, weights, ops.keep_wanted(x, state.wanted))
 
-    for layer, cache in zip(weights.layers, state.kv_cache, strict=True):
-        x = layer.forward(ops, x, rotations[layer.config.rope], cache)
 
-    x = ops.keep_wanted(x, state.wanted)  # (wanted, dim)
-    x = ops.rmsnorm(x, weights.final_norm, config.norm_epsilon)
+def layer_rotations(ops: Graph, layers: list[Layer], positions: Any) -> list[Tensor]:
+    """Cosines and sines that tell attention where each token stands. In LLaMA, all layers share one set."""
+    ropes = dict.fromkeys(layer.config.rope for layer in layers)
+    rotations = {rope: ops.rotations(rope.frequencies(), rope.magnitude(), positions) for rope in ropes}
+    return [rotations[layer.config.rope] for layer in layers]
+
+
+def classify(ops: Graph, config: Config, weights: TransformerWeights, x: Tensor) -> Tensor:
+    x = ops.rmsnorm(x, weights.final_norm, config.norm_epsilon)  # (wanted, dim)
     return ops.matmul(x, weights.classifier)  # (wanted, vocab_size)

@@ -20,7 +20,7 @@ def plan_buffers(nodes: list[Node]) -> Plan:
     alive: list[Tensor] = []
     for index, node in enumerate(nodes):
         if node.output not in places:
-            width, start = padded(node.output.width), 0
+            width, start = padded(node.output.width) * node.output.repeats, 0
             for taken in sorted((places[x] for x in alive), key=lambda place: place.start):
                 if start + width <= taken.start:  # the first gap that is wide enough
                     break

@@ -3,7 +3,7 @@ import platform
 from pathlib import Path
 
 import pytest
-from support import SMOLLM, TEMPLATE, build_hf_model, build_llama2c_model, build_llama_2
+from support import FAMILIES, SMOLLM, TEMPLATE, build_hf_model, build_llama2c_model, build_llama_2
 
 import llamapy
 from llamapy.backends.cpu.target import current_target
@@ -83,6 +83,12 @@ def tiny_chat(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_window(tmp_path_factory):
     return build_hf_model(tmp_path_factory.mktemp("window"), "bfloat16", family="Mistral", sliding_window=70)
+
+
+@pytest.fixture(scope="session")
+def tiny_mixed(tmp_path_factory):
+    """Sliding and full layers, with heads of two sizes, of which some share a cache."""
+    return build_hf_model(tmp_path_factory.mktemp("mixed"), **FAMILIES["gemma4 e"])
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,7 @@
 """Small random models, written by `transformers` or straight from a format's description."""
 
 import io
+import itertools
 import json
 import random
 import re
@@ -99,22 +100,40 @@ def build_hf_model(folder, dtype="float32", shard_size="1GB", family="Llama", **
         "initializer_range": 0.15,
         "bos_token_id": 0,
         "eos_token_id": 1,
+        "pad_token_id": None,
     }
+    if family.startswith("Gemma"):  # which has two
+        del defaults["rope_theta"]
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(
         getattr(transformers, f"{family}Config")(**deepcopy(defaults | settings))
     )
     for name, weight in model.named_parameters():
-        if "norm" in name:
-            weight.data.uniform_(0.5, 1.5)
-        if "bias" in name:
+        if "norm" in name or "scale" in name:
+            weight.data.uniform_(0.5, 1.5).sub_(int(family == "Gemma3Text"))
+        if "bias" in name or "sinks" in name:
             weight.data.normal_()
+    for name, buffer in model.named_buffers():
+        if "layer_scalar" in name:
+            buffer.uniform_(0.5, 1.5)
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard_size)
     return folder
 
 
 LLAMA_3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 175}
+LINEAR = {"rope_type": "linear", "factor": 4.0}
+MULTIPLIERS = {"embedding_multiplier": 3.0, "attention_multiplier": 0.2}
+MULTIPLIERS |= {"residual_multiplier": 0.7, "logits_scaling": 1.5}
+EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 3, "intermediate_size": 44}
+QWEN3_MOE = {"family": "Qwen3Moe", "num_experts": 37, "num_experts_per_tok": 4, "moe_intermediate_size": 20}
+ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"]}
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.25, 1.5], "long_factor": [2.0, 3.0, 5.0]}
+PHI_4 = {"family": "Phi3", "partial_rotary_factor": 0.5, "rope_scaling": LONGROPE}
+GEMMA = {"head_dim": 20, "sliding_window": 70, "final_logit_softcapping": 5.0} | ALTERNATING
+GEMMA_4 = GEMMA | {"family": "Gemma4Text", "global_head_dim": 40, "hidden_size_per_layer_input": 0}
+GEMMA_4 |= {"vocab_size_per_layer_input": 300}
+GPT_OSS = {"family": "GptOss", "head_dim": 20, "sliding_window": 70, "initializer_range": 0.3} | EXPERTS
 FAMILIES = {
     "llama": {},
     "llama tied": {"tie_word_embeddings": True},
@@ -139,6 +158,27 @@ FAMILIES = {
         "max_window_layers": 0,
     },
     "qwen3": {"family": "Qwen3", "head_dim": 40},
+    "smollm3": {"family": "SmolLM3", "num_hidden_layers": 5},
+    "granite": {"family": "Granite"} | MULTIPLIERS,
+    "granite moe": {"family": "GraniteMoe", "tie_word_embeddings": True} | MULTIPLIERS | EXPERTS,
+    "mixtral": {"family": "Mixtral"} | EXPERTS,
+    "qwen3 moe": QWEN3_MOE | {"norm_topk_prob": True},
+    "ministral": {"family": "Ministral", "head_dim": 12, "sliding_window": 70} | ALTERNATING,
+    "ministral3": {
+        "family": "Ministral3",
+        "head_dim": 20,
+        "rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3},
+    },
+    "phi3": {"family": "Phi3", "sliding_window": 70},
+    "phi4 mini": PHI_4 | {"original_max_position_embeddings": 350},
+    "gemma3": GEMMA | {"family": "Gemma3Text", "query_pre_attn_scalar": 20, "rope_scaling": LINEAR},
+    "gemma4": GEMMA_4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    "gemma4 e": GEMMA_4
+    | {"hidden_size_per_layer_input": 10, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+    | {"num_hidden_layers": 5, "layer_types": ["sliding_attention", *ALTERNATING["layer_types"] * 2]},
+    "gemma4 moe": GEMMA_4
+    | {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 44},
+    "gpt-oss": GPT_OSS | {"rope_parameters": YARN | {"truncate": False}},
 }
 
 
@@ -291,12 +331,13 @@ def load_with_pages(source, pages, **options):
 def check_pages(model):
     """Every page is held, idle or free, and the counts are right."""
     cache = model._engine.cache
-    held = Counter(page for sequence in cache.sequences for page in sequence.pages[sequence.dropped :])
-    assert cache.ref_counts == [held[page] for page in range(len(cache.ref_counts))]
-    assert sorted([*held, *cache.idle, *cache.free]) == list(range(len(cache.ref_counts)))
-    assert len(cache.ref_counts) <= cache.limit
-    assert all(map(cache.index.length, cache.idle))
-    assert not any(map(cache.index.length, cache.free))
+    for group in cache.groups:
+        held = Counter(page for sequence in cache.sequences for page in sequence.tables[group.number].held)
+        assert group.ref_counts == [held[page] for page in range(len(group.ref_counts))]
+        assert sorted([*held, *group.idle, *group.free]) == list(range(len(group.ref_counts)))
+        assert len(group.ref_counts) <= group.limit
+        assert all(map(group.index.length, group.idle))
+        assert not any(map(group.index.length, group.free))
 
 
 def record_steps(model):
@@ -311,6 +352,17 @@ def record_steps(model):
     return steps
 
 
+def in_pieces(model, tokens, sizes, neighbour=()):
+    """Logits from steps of the given sizes, each shared with a token of another sequence."""
+    rows, neighbour = [], enumerate(neighbour)
+    model.cache.clear()
+    while len(rows) < len(tokens):
+        positions = range(len(rows), len(tokens))[: next(sizes)]
+        other = [(token, position, 2, False) for position, token in itertools.islice(neighbour, 1)]
+        rows += list(model.cache.decode(other + [(tokens[p], p, 1, True) for p in positions]))
+    return np.array(rows)
+
+
 def random_blocks(name, rows, columns, size=1.0):
     """GGUF rows of random codes, with scales that keep the weights within about `size`."""
     import gguf
@@ -320,7 +372,9 @@ def random_blocks(name, rows, columns, size=1.0):
     blocks = rng.integers(256, size=(rows, columns // per_block, block_bytes), dtype=np.uint8)
     halves = {"q4_1": [0, 2], "q5_1": [0, 2], "q4_k": [0, 2], "q5_k": [0, 2], "q6_k": [208], "q2_k": [80, 82]}
     largest = {"q4_k": 1000, "q5_k": 2000, "q6_k": 4000, "q2_k": 50, "q8_0": 128, "iq4_nl": 128}.get(name, 30)
-    for at in halves.get(name, [0]):
+    if name == "mxfp4":
+        blocks[..., 0] = rng.integers(120, 125, blocks.shape[:2]) + round(np.log2(size))
+    for at in halves.get(name, [0] * (name != "mxfp4")):
         scales = rng.uniform(-size, size, (*blocks.shape[:2], 1)) / largest
         blocks[..., at : at + 2] = scales.astype(np.float16).view(np.uint8)
     return blocks.reshape(rows, -1)

@@ -81,7 +81,7 @@ def test_the_end_of_the_context(tiny, length, new):
 def test_a_huge_context_takes_memory_only_as_it_is_used(tmp_path):
     model = llamapy.load(build_hf_model(tmp_path, max_position_embeddings=2**30))
     model.generate("a", **SEEDED)
-    assert len(model._engine.cache.ref_counts) == 2
+    assert len(model._engine.cache.groups[0].ref_counts) == 2
 
 
 @pytest.mark.parametrize(

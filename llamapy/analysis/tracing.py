@@ -7,13 +7,14 @@ from itertools import dropwhile
 
 import numpy as np
 
-from ..backends import reference
+from ..backends import reference_extended as reference
 from ..backends.executor import Executor, Stepper
 from ..backends.splitting import Placement
 from ..engine.runner import ModelRunner
 from ..errors import Error
-from ..graph.nodes import Attention, Input, KeepWanted, Node
-from ..kv_cache.pages import lone_batch
+from ..graph.nodes import Attends, Attention, Input, KeepWanted, Node, SharedAttention, SinkAttention
+from ..kv_cache import CacheLayer
+from ..kv_cache.cache import lone_batch
 
 
 class Trace(Iterator[tuple[Node, np.ndarray]]):
@@ -25,14 +26,20 @@ class Trace(Iterator[tuple[Node, np.ndarray]]):
     def __init__(self, model: ModelRunner, tokens: list[int]) -> None:
         self.tokens, self.nodes, self._model = tokens, model.graph.nodes, model
         self._stepper, self._done = self._new_stepper(), 0
-        self._attention: tuple[np.ndarray, np.ndarray, int | None] | None = None  # the latest q, keys, window
+        self._attention: tuple[Attends, np.ndarray] | None = None  # the latest, and its queries
+        self._keys: dict[CacheLayer, np.ndarray] = {}  # the latest, and those that later layers share
+        self._shared = {node.cache for node in self.nodes if isinstance(node, SharedAttention)}
 
     def __next__(self) -> tuple[Node, np.ndarray]:
         if self._done == len(self.nodes):
             raise StopIteration
         if isinstance(node := self.nodes[self._done], Attention):
-            keys = self._stepper.read(node.k).reshape(-1, node.cache.kv_heads, node.cache.head_size)
-            self._attention = self._stepper.read(node.q), keys, node.cache.window
+            self._keys = {layer: keys for layer, keys in self._keys.items() if layer in self._shared}
+            self._keys[node.cache] = self._stepper.read(node.k).reshape(
+                len(self.tokens), node.cache.kv_heads, -1
+            )
+        if isinstance(node, Attends):
+            self._attention = node, self._stepper.read(node.q)
         self._stepper.run(self._done)
         self._model.check_weights()
         self._done += 1
@@ -42,11 +49,16 @@ class Trace(Iterator[tuple[Node, np.ndarray]]):
         """(heads, tokens, tokens), for the latest attention. The kernels never store these."""
         if not self._attention:
             raise Error("the trace has not come to an attention node yet")
-        q, keys, window = self._attention
+        node, q = self._attention
+        keys = self._keys[node.cache]
         weights = np.empty((q.shape[1] // keys.shape[2], len(q), len(q)), np.float32)
         for head, queries in enumerate(np.hsplit(q, len(weights))):  # one at a time, to save memory
             own_keys = keys[:, [head * keys.shape[1] // len(weights)]]
-            weights[head] = reference.attention_weights(queries, own_keys, window)[0]
+            scores = reference.attention_scores(queries, own_keys, node.cache.window)
+            if isinstance(node, SinkAttention):
+                weights[head] = reference.beside_sinks(scores, node.sinks[[head]])[0]
+            else:
+                weights[head] = reference.softmax(scores)[0]
         return weights
 
     def predict(self, x: np.ndarray) -> np.ndarray:

@@ -24,7 +24,8 @@ class Executor:
             for device, share in shares.items():
                 backends[device] = stack.enter_context(closing(device.load(share, batch, kv_cache)))
             self.close = stack.pop_all().close
-        self.kv_memory = SplitKVMemory(kv_cache, [backend.kv_memory for backend in backends.values()])
+        by_group = zip(kv_cache.groups, *(backend.kv_memories for backend in backends.values()), strict=True)
+        self.kv_memories = [SplitKVMemory(group, memories) for group, *memories in by_group]
         self.sample, self._array = host.sample, host.array
 
         self._fills = [backend.fill for backend in backends.values()]
@@ -38,7 +39,8 @@ class Executor:
         """
         for fill in self._fills:
             fill()
-        self.kv_memory.update()
+        for memory in self.kv_memories:
+            memory.update()
         for run_split, index in self._runs:
             run_split(index)
         return self._array(self._result)

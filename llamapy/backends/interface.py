@@ -1,6 +1,7 @@
 """What the executor asks of a device, and of the back end that runs one graph's share on it."""
 
 from collections import Counter
+from collections.abc import Sequence
 from typing import Protocol
 
 import numpy as np
@@ -24,8 +25,8 @@ class Receive(Node):
 
 class Backend(Protocol):
     @property
-    def kv_memory(self) -> KVMemory:
-        """For the layers whose attention it computes."""
+    def kv_memories(self) -> Sequence[KVMemory]:
+        """For each of the cache's groups, the layers whose attention it computes."""
 
     def fill(self) -> None:
         """Take what the batch now holds. The caller has checked the tokens, and reserved their slots."""

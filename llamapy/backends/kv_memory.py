@@ -1,13 +1,14 @@
 """The memory behind the KV cache's page numbers. Each device keeps the layers whose attention it computes."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
-from ..graph.nodes import Attention, Node
-from ..kv_cache import PAGE, CacheLayer, KVCache, pages_for
+from ..graph.nodes import Attends, Node
+from ..kv_cache import PAGE, CacheLayer, PageGroup, Sequence, pages_for
 from ..quant.formats import padded
 
 _DTYPES: dict[str, np.dtype] = {"f16": np.dtype("<f2"), "f32": np.dtype("<f4")}
@@ -23,14 +24,14 @@ def page_bytes(layers: list[CacheLayer]) -> int:
 
 
 class KVMemory(ABC):
-    """One device's share of every page."""
+    """One device's share of every page of a group."""
 
     _pair = 1  # 2 if numbers are interleaved in pairs, as bf16 multiplication wants them
 
-    def __init__(self, cache: KVCache, nodes: list[Node]) -> None:
-        used = {node.cache for node in nodes if isinstance(node, Attention)}
-        self.layers = [layer for layer in cache.layers if layer in used]
-        self._cache, self._layer = cache, cache.layers[0]  # all have heads of one shape
+    def __init__(self, group: PageGroup, nodes: list[Node]) -> None:
+        used = {node.cache for node in nodes if isinstance(node, Attends)}
+        self.layers = [layer for layer in group.layers if layer in used]
+        self.group, self._layer = group, group.layers[0]  # all have heads of one shape
         self.dtype = _DTYPES[self._layer.dtype]
 
     @abstractmethod
@@ -69,43 +70,50 @@ class KVMemory(ABC):
         """
         (count, all_layers, _, kv_heads, size), pair, here = slots.shape, self._pair, len(self.layers)
         places = place + np.arange(count)
-        layers = slice(None) if here == all_layers else [layer.index for layer in self.layers]
+        layers = slice(None) if here == all_layers else list(map(self.group.layers.index, self.layers))
         keys = page[..., : size * PAGE].reshape(here, kv_heads, -1, PAGE, pair).transpose(3, 0, 1, 2, 4)
         yield keys, places, slots[:, :, 0].reshape(count, all_layers, kv_heads, -1, pair), layers
         values = page[..., size * PAGE :].reshape(here, kv_heads, PAGE // pair, -1, pair)
         yield values.transpose(2, 4, 0, 1, 3)[..., :size], divmod(places, pair), slots[:, :, 1], layers
 
 
-class SplitKVMemory:
-    """Every device's share together, to read and write whole slots."""
+def holder[Memory: KVMemory](memories: list[Memory], layer: CacheLayer) -> Memory:
+    """Which of a device's memories, one for each group, has that layer."""
+    return next(memory for memory in memories if layer in memory.layers)
 
-    def __init__(self, cache: KVCache, shares: list[KVMemory]) -> None:
-        self._cache, self._shares, layer = cache, [share for share in shares if share.layers], cache.layers[0]
+
+class SplitKVMemory:
+    """Every device's share of a group together, to read and write whole slots."""
+
+    def __init__(self, group: PageGroup, shares: Iterable[KVMemory]) -> None:
+        self._group, self._shares, layer = group, [share for share in shares if share.layers], group.layers[0]
         self.dtype = _DTYPES[layer.dtype]
-        self.slot_shape = len(cache.layers), 2, layer.kv_heads, layer.head_size  # keys come first
+        self.slot_shape = len(group.layers), 2, layer.kv_heads, layer.head_size  # keys come first
+        self.slot_bytes = math.prod(self.slot_shape) * self.dtype.itemsize
 
     def update(self) -> None:
         """Make the copies that the bookkeeping asks for. Each may be repeated, should Ctrl-C interrupt it."""
-        copies = self._cache.copies
+        copies = self._group.copies
         while copies:
             for share in self._shares:
                 share.copy(*copies[0])
             copies.popleft()
 
-    def read(self, pages: list[int], start: int, stop: int) -> np.ndarray:
+    def read(self, sequence: Sequence, start: int, stop: int) -> np.ndarray:
         """(slots, *slot_shape)"""
         slots = np.empty((stop - start, *self.slot_shape), self.dtype)
-        for share, *part in self._parts(pages, start, slots):
+        for share, *part in self._parts(sequence, start, slots):
             share.read(*part)
         return slots
 
-    def write(self, pages: list[int], start: int, slots: np.ndarray) -> None:
-        for share, *part in self._parts(pages, start, slots):
+    def write(self, sequence: Sequence, start: int, slots: np.ndarray) -> None:
+        for share, *part in self._parts(sequence, start, slots):
             share.write(*part)
 
-    def _parts(self, pages: list[int], start: int, slots: np.ndarray) -> Iterator[tuple[Any, ...]]:
+    def _parts(self, sequence: Sequence, start: int, slots: np.ndarray) -> Iterator[tuple[Any, ...]]:
         """A share, a page, the first place in it, and the view of `slots` that goes there."""
         self.update()
+        pages = sequence.tables[self._group.number].pages
         for index in range(start // PAGE, pages_for(start + len(slots))):
             first = index * PAGE
             part = slots[max(first - start, 0) : first + PAGE - start]

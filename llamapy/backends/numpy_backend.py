@@ -1,16 +1,17 @@
 """`--device numpy`: replay a graph with the definitions in `reference.py`, and compile nothing."""
 
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from ..graph.nodes import Attention, Input, Node, PerStep, Tensor
-from ..kv_cache import PAGE, Batch, KVCache
+from ..graph.nodes import Attends, Attention, Input, Node, PerStep, Tensor
+from ..kv_cache import PAGE, Batch, KVCache, PageGroup
 from ..quant.tiles import Matrix, address
 from ..sampling.draw import NO_TOKEN, Draw, draw
-from . import reference
-from .kv_memory import KVMemory
+from . import reference_extended as reference
+from .kv_memory import KVMemory, holder
 
 
 class Numpy:
@@ -40,7 +41,7 @@ class NumpyBackend:
     ) -> None:
         nodes = [node for split in splits for node in split]
         self._splits, self._result, self._batch, self._floats = splits, result, batch, floats
-        self.kv_memory = NumpyKVMemory(kv_cache, nodes)
+        self.kv_memories = [NumpyKVMemory(group, nodes) for group in kv_cache.groups]
         self._last_reader = {x: node for node in nodes for x in node.tensors}
         self._values: dict[Tensor | PerStep | None, Any] = {}
 
@@ -54,8 +55,8 @@ class NumpyBackend:
             operands = {name: self._value(x) for name, x in node.operands.items()}
             if isinstance(node, Input):
                 self._values[node.output] = node.values
-            elif isinstance(node, Attention):
-                self._values[node.output] = self._attention(node)
+            elif isinstance(node, Attends):
+                self._values[node.output] = np.concatenate(list(self._attention(node, operands)))
             else:
                 self._values[node.output] = getattr(reference, node.operation)(**operands)
             for x in node.tensors:
@@ -67,25 +68,23 @@ class NumpyBackend:
             return self._floats[address(operand)]
         return self._values[operand] if isinstance(operand, Tensor | PerStep) else operand
 
-    def _attention(self, node: Attention) -> np.ndarray:
+    def _attention(self, node: Attends, operands: dict[str, Any]) -> Iterator[np.ndarray]:
         """One sequence at a time, since each has its own keys and values."""
-        memory, layer, outputs = self.kv_memory, node.cache, []
-        here, head_shape = memory.layers.index(layer), (layer.kv_heads, layer.head_size)
-        new = np.stack([self._values[node.k], self._values[node.v]], axis=1).reshape(-1, 2, *head_shape)
-        new = new.astype(memory.dtype)
-        # As in the kernels, a token that overflows the cache gets a key of NaN, which shows in the logits.
-        new[~np.isfinite(new).all(axis=(1, 2, 3))] = np.reshape([np.nan, 0], (2, 1, 1))
-        queries = self._values[node.q]
+        memory, first = holder(self.kv_memories, node.cache), 0
+        here = memory.layers.index(node.cache)
         for sequence, start, stop, _, _ in self._batch.chunks:
-            (q, queries), (own, new) = np.split(queries, [stop - start]), np.split(new, [stop - start])
-            for slot, pair in enumerate(own, start):
-                memory.page(sequence.pages[slot // PAGE])[slot % PAGE, here] = pair
-            pages = [memory.page(number)[:, here] for number in sequence.pages[sequence.dropped :]]
-            slots = np.concatenate(pages, dtype=np.float32)[: stop - sequence.dropped * PAGE]
-            earlier, now = np.split(slots, [start - stop])
-            cache = reference.KeysAndValues(earlier[:, 0], earlier[:, 1], layer.window)
-            outputs.append(reference.attention(q, now[:, 0], now[:, 1], cache))
-        return np.concatenate(outputs)
+            table, rows = sequence.tables[memory.group.number], slice(first, first := first + stop - start)
+            own = operands | {"q": operands["q"][rows]}
+            if isinstance(node, Attention):
+                for slot, pair in enumerate(memory.rounded(operands["k"][rows], operands["v"][rows]), start):
+                    memory.page(table.pages[slot // PAGE])[slot % PAGE, here] = pair
+            pages = [memory.page(number)[:, here] for number in table.held]
+            slots = np.concatenate(pages, dtype=np.float32)[: stop - table.dropped * PAGE]
+            if isinstance(node, Attention):  # whose definition appends the new ones itself
+                slots, new = np.split(slots, [start - stop])
+                own |= {"k": new[:, 0], "v": new[:, 1]}
+            own["cache"] = reference.KeysAndValues(slots[:, 0], slots[:, 1], node.cache.window)
+            yield getattr(reference, node.operation)(**own)
 
     def array(self, tensor: Tensor) -> np.ndarray:
         return self._values[tensor]
@@ -105,9 +104,16 @@ class NumpyBackend:
 class NumpyKVMemory(KVMemory):
     """A page is (PAGE, layers, keys and values, kv_heads, head_size), which is also how slots are saved."""
 
-    def __init__(self, cache: KVCache, nodes: list[Node]) -> None:
-        super().__init__(cache, nodes)
+    def __init__(self, group: PageGroup, nodes: list[Node]) -> None:
+        super().__init__(group, nodes)
         self._pages: dict[int, np.ndarray] = {}
+
+    def rounded(self, k: np.ndarray, v: np.ndarray) -> np.ndarray:
+        """(tokens, 2, kv_heads, head_size), as a page holds them."""
+        new = np.stack([k, v], axis=1).reshape(len(k), 2, -1, self._layer.head_size).astype(self.dtype)
+        # As in the kernels, a token that overflows the cache gets a key of NaN, which shows in the logits.
+        new[~np.isfinite(new).all(axis=(1, 2, 3))] = np.reshape([np.nan, 0], (2, 1, 1))
+        return new
 
     def page(self, number: int) -> np.ndarray:
         if number not in self._pages:

@@ -42,7 +42,7 @@ def swiglu(gate: Array, up: Array) -> Array:
         return gate / (1 + np.exp(-gate)) * up
 
 
-def rotations(frequencies: Array, magnitude: float, positions: list[int]) -> Array:
+def rotations(frequencies: Array, magnitude: float | Array, positions: list[int]) -> Array:
     """(tokens, head_size): a cosine and a sine for each pair of a head, of position * frequency."""
     angles = np.outer(np.array(positions, np.float32), frequencies)  # (tokens, head_size / 2)
     return magnitude * np.stack([np.cos(angles), np.sin(angles)], axis=-1).reshape(len(angles), -1)
@@ -75,24 +75,31 @@ class KeysAndValues:
         nothing = np.zeros((0, kv_heads, head_size), np.float32)
         return cls(nothing, nothing, window)
 
+    def append(self, k: Array, v: Array) -> None:
+        self.keys = np.concatenate([self.keys, k.reshape(-1, *self.keys.shape[1:])])
+        self.values = np.concatenate([self.values, v.reshape(-1, *self.values.shape[1:])])
+
 
 def attention(q: Array, k: Array, v: Array, cache: KeysAndValues) -> Array:
     """Add k and v to the cache. Then give each token a mix of the values of all tokens up to itself."""
-    cache.keys = np.concatenate([cache.keys, k.reshape(-1, *cache.keys.shape[1:])])
-    cache.values = np.concatenate([cache.values, v.reshape(-1, *cache.values.shape[1:])])
-    weights = attention_weights(q, cache.keys, cache.window)  # (heads, tokens, tokens so far)
-    mixed = weights @ by_query_head(cache.values, len(weights))  # (heads, tokens, head_size)
-    return mixed.swapaxes(0, 1).reshape(q.shape)
+    cache.append(k, v)
+    return mix(softmax(attention_scores(q, cache.keys, cache.window)), cache.values)
 
 
-def attention_weights(q: Array, keys: Array, window: int | None = None) -> Array:
-    """(heads, tokens, tokens so far): how much each of the newest tokens takes from each token."""
+def attention_scores(q: Array, keys: Array, window: int | None = None) -> Array:
+    """(heads, tokens, tokens so far): how well each of the newest tokens' queries fits each key."""
     so_far, _, head_size = keys.shape
     queries = q.reshape(len(q), -1, head_size).swapaxes(0, 1)  # (heads, tokens, head_size)
     scores = queries @ by_query_head(keys, len(queries)).swapaxes(1, 2) / head_size**0.5
     distance = np.arange(so_far - len(q), so_far)[:, None] - np.arange(so_far)  # how far back each key lies
     visible = (distance >= 0) & (distance < (window or so_far))  # no token sees the ones after it
-    return softmax(np.where(visible, scores, -np.inf))
+    return np.where(visible, scores, -np.inf)
+
+
+def mix(weights: Array, values: Array) -> Array:
+    """Each head's weighted sum of the values. The weights are (heads, tokens, tokens so far)."""
+    mixed = weights @ by_query_head(values, len(weights))  # (heads, tokens, head_size)
+    return mixed.swapaxes(0, 1).reshape(weights.shape[1], -1)
 
 
 def by_query_head(cached: Array, heads: int) -> Array:

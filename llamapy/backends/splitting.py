@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..graph.nodes import Attention, Node, Tensor
+from ..graph.nodes import Attends, Node, Tensor
 from ..graph.pruning import keep_wanted_early
 from ..quant.formats import aligned_zeros, padded
 from .fusing import count_readers
@@ -62,7 +62,7 @@ class Placement:
         """A node runs where its weights live. One that has none stays with the node before, saving a cut."""
         device = preferred = self.gpu or self.host
         for node in nodes:
-            stored = [node.cache] if isinstance(node, Attention) else node.weights
+            stored = [node.cache] if isinstance(node, Attends) else node.weights
             if stored and (name := getattr(stored[0], "name", "")):
                 device = self.host if name in self.on_host else preferred
             yield (device := next(one for one in (device, preferred, self.host) if one.supports(node)))

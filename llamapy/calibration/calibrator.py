@@ -8,6 +8,7 @@ import numpy as np
 from ..analysis.perplexity import Scorer, measure
 from ..convert.dtypes import converted
 from ..errors import Error
+from ..families import FAMILIES
 from ..formats.checkpoint import Checkpoint
 from ..loading.resources import Footprint, choose_threads
 from ..model import Config
@@ -35,6 +36,8 @@ class Calibrator:
     """`model` has its final shapes and formats at once, and its final weights after `run`."""
 
     def __init__(self, source: Checkpoint, uncalibrated: Checkpoint) -> None:
+        if not FAMILIES[source.config.family].input_scalers:
+            raise Error(f"{source.config.family} models cannot be calibrated; leave out --calibrate")
         matrices = [name for name, tensor in uncalibrated.tensors.items() if tensor.format is Q4_0]
         if not any(name.startswith("layers.") for name in matrices):
             raise Error("this format holds none of the model's layers in q4_0; use --format bin to calibrate")

@@ -64,7 +64,7 @@ def calibrate_layers(
         names = [node.weight.name for node in stage.matmuls]
         if any(rounded[name].format is not Q4_0 for name in names):  # the file format cannot hold that
             continue
-        weights = np.concatenate([source[name].values(0, source[name].shape[0]) for name in names])
+        weights = np.concatenate([source[name].array() for name in names])
         weights, covariance = _fit(stage, weights, exact.values, actual.values)
         factors = balance(outline.config, rounded, names[0], weights, covariance.diagonal())
         for values in actual.values:  # balancing has divided the weights that make these inputs

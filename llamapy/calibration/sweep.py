@@ -16,7 +16,7 @@ from ..families.assembly import assemble_weights, cache_layers, record_graph, te
 from ..formats.checkpoint import Tensors
 from ..graph.nodes import Add, Attention, Input, Node, Tensor
 from ..kv_cache import CacheLayer
-from ..kv_cache.pages import lone_batch
+from ..kv_cache.cache import lone_batch
 from ..model import Config
 from ..progress import no_progress
 from ..quant.formats import F32

@@ -11,7 +11,6 @@ from ..backends.cpu.bandwidth import BandwidthMeter
 from ..backends.cpu.target import current_target
 from ..engine.scheduler import MAX_RUNNING
 from ..errors import Error, whole_number
-from ..quant.tiles import Matrix
 from .common import load_model, print_report
 
 if TYPE_CHECKING:
@@ -39,7 +38,7 @@ def main(options: Namespace) -> None:
             rates = [[decode_rate(model, n, length, new_tokens) for n in (1, count)] for _ in ROUNDS]
         if options.draft is not None:
             speedup = statistics.median(draft_speedup(model, new_tokens, seed) for seed in ROUNDS)
-        read = bytes_per_token(model) * decode
+        read = model.bytes_per_token * decode
     on_host = "numpy" if options.device == "numpy" else current_target().instruction_set
     kernels, machine = ("cuda", "GPU") if on_gpu else (on_host, "machine")
 
@@ -78,12 +77,6 @@ def gpu_meter() -> CopyMeter:
     from ..backends.cuda.bandwidth import CopyMeter
 
     return CopyMeter()
-
-
-def bytes_per_token(model: Model) -> int:
-    """The matrices that a step reads."""
-    layers = [weight for layer in model.weights.layers for weight in vars(layer).values()]
-    return sum(len(w.data) for w in [*layers, model.weights.classifier] if isinstance(w, Matrix))
 
 
 def seconds(model: Model, prompt_tokens: int, new_tokens: int) -> float:

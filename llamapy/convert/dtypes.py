@@ -13,7 +13,7 @@ from ..formats.diagnose import about
 from ..formats.naming import HUGGING_FACE
 from ..formats.targets import TARGETS
 from ..progress import megabytes, notice
-from ..quant.formats import BF16, BLOCK, F16, F32, FORMATS, Q4_0, Q8_0, Format
+from ..quant.formats import BF16, BLOCK, F16, F32, FORMATS, MXFP4, Q4_0, Q8_0, Format
 from ..quant.tiles import Matrix, tile
 from ..system.files import checksum_fits
 
@@ -27,14 +27,19 @@ def choose_formats(source: Checkpoint, dtype: str | None, target: str = "bin") -
     for name, tensor in source.tensors.items():
         wanted = FORMATS[dtype] if dtype else tensor.format
         wanted = Q8_0 if dtype == Q4_0.name and name == classifier else wanted
-        formats[name] = format = wanted if len(tensor.shape) == 2 else F32
+        wanted = MXFP4 if tensor.format is MXFP4 and wanted.quantized else wanted  # it was trained that way
+        # A router is small, and a small error in it picks another expert.
+        formats[name] = format = F32 if len(tensor.shape) == 1 or name.endswith(".router") else wanted
         if not holds(format, tensor.columns):
             # f16 errs far less than quantising does, but only f32 keeps every value as it is stored.
             narrow = (dtype or target == "bin") and holds(F16, tensor.columns)
-            formats[name] = wider = F16 if narrow else F32
+            wider = F16 if narrow else F32
+            formats[name] = wider = (
+                BF16 if format is MXFP4 and holds(BF16, tensor.columns) else wider
+            )  # exactly
             if format.quantized and not target.startswith("llama2c"):
                 extra = wider.row_bytes(tensor.columns) - format.row_bytes(tensor.columns)
-                growth[format, wider] += tensor.shape[0] * extra
+                growth[format, wider] += tensor.rows * extra
     for (format, wider), size in growth.items():
         cause = "have no kernel" if target == "bin" else f"do not fit the {target} format"
         cost = f"{megabytes(size)} more {'memory' if target == 'bin' else 'on disk'}"
@@ -61,7 +66,9 @@ def converted(source: Checkpoint, formats: dict[str, Format]) -> Checkpoint:
         if format.quantized and not kept:
             load_libraries("quantize")  # here, where Ctrl-C can reach the compiler
         with about(source.files[0]):
-            if _all_zeros(tensor) and not HUGGING_FACE.key(name, source.config.family).endswith(".bias"):
+            if _all_zeros(tensor) and not HUGGING_FACE.key(name, source.config.family).endswith(
+                ("bias", "sinks")
+            ):
                 remedy = "get the model again"
                 raise Error(f"the tensor {name} is all zeros, as in an unfinished download; {remedy}")
         tiled = tensor.tiled if kept else None

@@ -33,7 +33,7 @@ def made_in_order(parts: list[Part]) -> Generator[np.ndarray]:
 
 def load_tensors(tensors: Tensors, progress: Progress) -> dict[str, Weight]:
     """Tiles that a file has stay where they are mapped. The rest go into one allocation."""
-    loose = {name: tensor for name, tensor in tensors.items() if len(tensor.shape) == 2 and not tensor.tiled}
+    loose = {name: tensor for name, tensor in tensors.items() if len(tensor.shape) > 1 and not tensor.tiled}
     parts = [part for tensor in loose.values() for part in kernel_order(tensor)]
     memory, done = aligned_zeros(sum(part.size for part in parts)), 0
     for tiles in made_in_order(parts):
@@ -49,6 +49,6 @@ def load_tensors(tensors: Tensors, progress: Progress) -> dict[str, Weight]:
         elif tensor.tiled:
             weights[name] = replace(tensor.tiled, name=name)
         else:
-            weights[name] = vector = tensor.values(0, tensor.shape[0]).ravel().view(NamedArray)
+            weights[name] = vector = tensor.array().view(NamedArray)
             vector.name = name
     return weights

@@ -1,6 +1,5 @@
 """`model.cache`: decoding batches and editing sequences by hand, as programs do with llama.cpp."""
 
-import math
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -15,8 +14,7 @@ from ..errors import CacheFull, Error, FileChanged, whole_number
 from ..formats import session
 from ..formats.diagnose import about
 from ..formats.locate import PathLike
-from ..kv_cache import PAGE, UNLIMITED, Chunk, Sequence
-from ..kv_cache.pages import NO_PAGE
+from ..kv_cache import NO_PAGE, PAGE, UNLIMITED, Chunk, Sequence
 from ..tokenizer.base import checked_ids
 from .loop import Engine
 from .runner import BATCH_CAPACITY
@@ -34,7 +32,7 @@ class SequenceEditor:
 
     def __init__(self, engine: Engine, context: int) -> None:
         self._engine, self._runner, self._cache, self._context = engine, engine.runner, engine.cache, context
-        self._memory = engine.runner.executor.kv_memory
+        self._memories = engine.runner.executor.kv_memories  # one for each group of layers
         self._sequences: dict[int, Sequence] = {}
 
     def decode(self, batch: Iterable[tuple[int, int, int, bool]]) -> np.ndarray:
@@ -92,13 +90,13 @@ class SequenceEditor:
 
     @property
     def free_pages(self) -> int:
-        """Of 32 tokens each. Those that are kept only for reuse count as free."""
+        """Of 32 tokens each, in the layers that see furthest. Those kept only for reuse count as free."""
         with self._locked():
-            return self._cache.available
+            return self._cache.groups[0].available
 
     @property
     def used_pages(self) -> int:
-        return self._cache.limit - self.free_pages
+        return self._cache.groups[0].limit - self.free_pages
 
     def remove(self, sequence: int, start: int = 0, stop: int | None = None) -> None:
         """Positions `start` to `stop`. Later tokens keep theirs."""
@@ -131,7 +129,8 @@ class SequenceEditor:
             held = self._get(source)
             twin = Sequence(list(held.tokens), positions=list(held.positions), edited=held.edited)
             with self._replacing(target, twin), self._cache:
-                self._cache.adopt(twin, held.computed, held.pages)
+                tables = (held.tables[group.number].pages for group in self._cache.groups)
+                self._cache.adopt(twin, held.computed, *tables)
 
     def keep(self, sequence: int) -> None:
         """Remove all others."""
@@ -153,25 +152,34 @@ class SequenceEditor:
     def save(self, sequence: int, path: PathLike, messages: Any = None) -> None:
         messages = None if messages is None else checked_messages(messages)
         with self._locked():
-            held, memory = self._get(sequence), self._memory
+            held = self._get(sequence)
             self._catch_up(held)
-            first, stop = held.dropped * PAGE, len(held.tokens)
+            firsts, stop = (
+                [held.tables[x.number].dropped * PAGE for x in self._cache.groups],
+                len(held.tokens),
+            )
             edited = None if held.edited == UNLIMITED else held.edited
             model = self._runner.fingerprint
-            header = session.Header(model, held.tokens, held.positions, first, edited, messages)
-            slots = (memory.read(held.pages, at, min(at + PAGE, stop)) for at in range(first, stop, PAGE))
+            header = session.Header(model, held.tokens, held.positions, firsts[0], edited, messages)
+            slots = (
+                memory.read(held, at, min(at + PAGE, stop))
+                for memory, first in zip(self._memories, firsts, strict=True)
+                for at in range(first, stop, PAGE)
+            )
             session.write(Path(path).expanduser(), header, slots)
 
     def load(self, sequence: int, path: PathLike) -> list[Any] | None:
         """Replace a sequence with a saved one. Returns the messages that were saved with it."""
-        path, cache, memory = Path(path).expanduser(), self._cache, self._memory
+        path, cache = Path(path).expanduser(), self._cache
         header, data, file = session.read(path, self._runner.fingerprint)
-        stop, dropped = len(header.tokens), header.first // PAGE
+        stop = len(header.tokens)
+        behind = [group.first_visible_page(stop) for group in cache.groups]
+        dropped = [header.first // PAGE, *behind[1:]]
         with about(path):
-            tokens, shape = checked_ids(header.tokens, self._runner.config.vocab_size), memory.slot_shape
+            tokens = checked_ids(header.tokens, self._runner.config.vocab_size)
             messages = None if header.messages is None else checked_messages(header.messages)
-            size = (stop - dropped * PAGE) * math.prod(shape) * memory.dtype.itemsize
-            if len(data) != size or header.first % PAGE or dropped > cache.first_visible_page(stop):
+            sizes = [(stop - n * PAGE) * x.slot_bytes for x, n in zip(self._memories, dropped, strict=True)]
+            if len(data) != sum(sizes) or header.first % PAGE or dropped[0] > behind[0]:
                 raise Error("the session's header does not fit its data")
             if (needed := max(header.positions, default=0) + 1) > self._context:
                 raise Error(f"the session needs a context of {needed} tokens, but this holds {self._context}")
@@ -181,9 +189,10 @@ class SequenceEditor:
             self._replacing(sequence, Sequence(tokens, positions=header.positions, edited=edited)) as new,
         ):
             with cache:
-                cache.adopt(new, header.first, [NO_PAGE] * dropped)
-            self._check_room([Chunk(new, header.first, stop)])
-            self._write(new, data.view(memory.dtype).reshape(-1, *shape))
+                cache.adopt(new, 0, *([NO_PAGE] * count for count in dropped))
+            self._check_room([Chunk(new, 0, stop)])
+            parts = zip(self._memories, np.split(data, np.cumsum(sizes[:-1], dtype=int)), strict=True)
+            self._write(new, stop, [part.view(x.dtype).reshape(-1, *x.slot_shape) for x, part in parts])
             try:
                 file.check()
             except FileChanged:
@@ -225,7 +234,7 @@ class SequenceEditor:
         return Chunk(sequence, start, start + len(entries), wanted)
 
     def _check_room(self, chunks: list[Chunk]) -> None:
-        needed, free = self._cache.pages_needed(chunks), self._cache.available
+        needed, free = self._cache.tightest(chunks)
         if needed > free:
             raise CacheFull(f"the KV cache is full: this takes {needed} more pages, and {free} are free")
 
@@ -264,28 +273,31 @@ class SequenceEditor:
 
     def _rewrite(self, sequence: Sequence, target: int, source: int, positions: list[int]) -> None:
         """Move the slots from `source` on to `target`, and give them new positions."""
-        cache, memory, tokens = self._cache, self._memory, sequence.tokens[source:]
-        stop, slots = target + len(tokens), None
-        if sequence.computed == len(sequence.tokens) and cache.first_visible_page(target) >= sequence.dropped:
+        cache, tokens = self._cache, sequence.tokens[source:]
+        stop, slots = target + len(tokens), []
+        if sequence.computed == len(sequence.tokens) and cache.can_resume_at(sequence, target):
             self._check_room([Chunk(sequence, target, stop)])
-            slots = memory.read(sequence.pages, source, len(sequence.tokens))
-            deltas = np.subtract(positions, sequence.positions[source:])
-            frequencies = np.array([[x.config.rope.frequencies()] for x in self._runner.weights.layers])
-            for first in range(0, len(slots), PAGE):
-                keys = slots[first : first + PAGE, :, 0]
-                keys[...] = _turned(keys, deltas[first : first + PAGE], frequencies)
+            deltas, layers = np.subtract(positions, sequence.positions[source:]), self._runner.weights.layers
+            for group, memory in zip(cache.groups, self._memories, strict=True):
+                slots.append(memory.read(sequence, source, len(sequence.tokens)))
+                frequencies = np.array([[layers[x.index].config.rope.frequencies()] for x in group.layers])
+                for first in range(0, len(tokens), PAGE):
+                    keys = slots[-1][first : first + PAGE, :, 0]
+                    keys[...] = _turned(keys, deltas[first : first + PAGE], frequencies)
         with cache:
             cache.rewind(sequence, target)
             sequence.tokens[target:], sequence.positions[target:] = tokens, positions
             sequence.edited = min(sequence.edited, target)
-            if slots is not None:  # otherwise the next `decode` computes them again
-                self._write(sequence, slots)
+            if slots:  # otherwise the next `decode` computes them again
+                self._write(sequence, stop, slots)
 
-    def _write(self, sequence: Sequence, slots: np.ndarray) -> None:
-        """Append keys and values, for which there is room."""
+    def _write(self, sequence: Sequence, stop: int, slots: list[np.ndarray]) -> None:
+        """Append each group's keys and values, which end at `stop` and for which there is room."""
         with self._cache:
-            stop = self._cache.reserve(sequence, sequence.computed + len(slots))
-            self._memory.write(sequence.pages, sequence.computed, slots)
+            self._cache.sequences.add(sequence)
+            for group, memory, own in zip(self._cache.groups, self._memories, slots, strict=True):
+                group.reserve(sequence, stop - len(own), stop)
+                memory.write(sequence, stop - len(own), own)
             self._cache.advance(sequence, stop)
 
 

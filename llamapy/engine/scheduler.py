@@ -8,7 +8,7 @@ callers' requests go in between.
 from operator import attrgetter
 
 from ..errors import CacheFull
-from ..kv_cache import PAGE, Chunk, KVCache, Sequence, pages_for
+from ..kv_cache import PAGE, Chunk, KVCache, Sequence
 from .request import Request
 
 MAX_RUNNING = 32  # requests at a time; more would not make a step's matmuls faster
@@ -71,13 +71,13 @@ class Scheduler:
             if not sequence.pages:
                 if not (admitting and spare):
                     continue
-                length, pages = cache.match(sequence, request.first_wanted)
+                length, *pages = cache.match(sequence, request.first_wanted)
                 if self._is_being_computed(sequence, length, batch):
                     continue
-                if batch and self._pages_needed(len(sequence.tokens), pages) + len(batch) > cache.available:
+                if batch and not self._has_room(len(sequence.tokens), pages, len(batch)):
                     admitting = False  # or smaller requests could overtake this one for ever
                     continue
-                cache.adopt(sequence, length, pages)
+                cache.adopt(sequence, length, *pages)
                 if request.cached_tokens is None:
                     request.cached_tokens = length
 
@@ -108,11 +108,12 @@ class Scheduler:
             self._cache.release(later[-1].sequence)
         return chunk
 
-    def _pages_needed(self, length: int, matched: list[int]) -> int:
-        """How many pages a whole prompt takes, without those that it shares with running requests."""
-        cache = self._cache
-        shared = sum(page >= 0 and cache.ref_counts[page] > 0 for page in matched[:-1])
-        return min(pages_for(length) - shared, pages_for(cache.window + self._capacity) + 1)
+    def _has_room(self, length: int, matched: list[list[int]], running: int) -> bool:
+        """For a whole prompt, and for one more page of each running request."""
+        return all(
+            group.pages_for_prompt(length, pages, self._capacity) + running <= group.available
+            for group, pages in zip(self._cache.groups, matched, strict=True)
+        )
 
     @staticmethod
     def _is_being_computed(sequence: Sequence, start: int, batch: dict[Request, Chunk]) -> bool:

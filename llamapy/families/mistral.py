@@ -12,5 +12,5 @@ class Mistral(Family):
         check_alike(set(settings.get("layer_types") or []))
         return {"sliding_window": settings["sliding_window"]}
 
-    def write_hf(self, config: Config) -> Settings:
-        return {"sliding_window": config.sliding_window}
+    def write_hf(self, config: Config, settings: Settings) -> Settings:
+        return settings | {"sliding_window": config.sliding_window}

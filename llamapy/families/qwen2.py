@@ -25,9 +25,9 @@ class Qwen2Layer(Layer):
 class Qwen2(Family):
     name, mark, extras, fixed = "qwen2", "qkv_bias", "q, k and v biases", {"qkv_bias": True}
     tensor_names = Family.tensor_names | {
-        "bq": Names("attention.wq.bias", "self_attn.q_proj.bias", "attn_q.bias", turned=True),
-        "bk": Names("attention.wk.bias", "self_attn.k_proj.bias", "attn_k.bias", turned=True),
-        "bv": Names("attention.wv.bias", "self_attn.v_proj.bias", "attn_v.bias"),
+        "bq": Names("self_attn.q_proj.bias", "attn_q.bias", turned=True),
+        "bk": Names("self_attn.k_proj.bias", "attn_k.bias", turned=True),
+        "bv": Names("self_attn.v_proj.bias", "attn_v.bias"),
     }
     input_scalers = Family.input_scalers | {"wo": ["wv", "bv"]}
     hf_class, gguf_name, gguf_half_split = "Qwen2ForCausalLM", "qwen2", True
@@ -46,9 +46,13 @@ class Qwen2(Family):
         check_alike(layer_types)
         return {"sliding_window": window if "sliding_attention" in layer_types else None}
 
-    def write_hf(self, config: Config) -> Settings:
+    def write_hf(self, config: Config, settings: Settings) -> Settings:
         window = config.sliding_window
-        return {"sliding_window": window, "use_sliding_window": bool(window), "max_window_layers": 0}
+        return settings | {
+            "sliding_window": window,
+            "use_sliding_window": bool(window),
+            "max_window_layers": 0,
+        }
 
     def written_to_gguf_as(self, config: Config, has_rope_table: bool) -> str:
         """llama.cpp's `llama` takes biases too, and unlike its `qwen2`, a RoPE table and any head size."""

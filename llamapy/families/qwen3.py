@@ -31,20 +31,19 @@ class BiasedQwen3Layer(Qwen3Layer, Qwen2Layer):
 class Qwen3(Qwen2):
     name, mark, extras, fixed = "qwen3", "qk_norm", "q and k norms", {"qk_norm": True}
     tensor_names = Qwen2.tensor_names | {
-        "q_norm": Names("attention.q_norm.weight", "self_attn.q_norm.weight", "attn_q_norm.weight", True),
-        "k_norm": Names("attention.k_norm.weight", "self_attn.k_norm.weight", "attn_k_norm.weight", True),
+        "q_norm": Names("self_attn.q_norm.weight", "attn_q_norm.weight", turned=True),
+        "k_norm": Names("self_attn.k_norm.weight", "attn_k_norm.weight", turned=True),
     }
     hf_class, hf_defaults, gguf_name = "Qwen3ForCausalLM", Qwen2.hf_defaults | {"head_dim": 128}, "qwen3"
+    gguf_rope_tables = ()
 
     def layer_type(self, config: Config, index: int) -> type[Layer]:
         return BiasedQwen3Layer if config.qkv_bias else Qwen3Layer
 
-    def write_hf(self, config: Config) -> Settings:
+    def write_hf(self, config: Config, settings: Settings) -> Settings:
         if config.qkv_bias:
             raise Error("q and k norms together with biases")
-        return super().write_hf(config)
+        return super().write_hf(config, settings)
 
     def written_to_gguf_as(self, config: Config, has_rope_table: bool) -> str:
-        if has_rope_table:
-            raise Error("this RoPE scaling in a Qwen3 model")
         return self.name

@@ -26,7 +26,7 @@ MAGIC = b"LLAMAPY\0"
 VERSION = 1
 PREFIX = struct.Struct("<8sII")  # magic, version, the header's length
 ALIGNMENT = 64
-LAYOUTS = {1: "flat", 2: "tiles32x32"}  # by a tensor's number of axes
+LAYOUTS = {1: "flat", 2: "tiles32x32", 3: "tiles32x32"}  # by a tensor's number of axes
 
 
 def read(path: Path, head: bytes, tokenizer_path: Path | None) -> Checkpoint:
@@ -71,10 +71,12 @@ def _checkpoint(
         return StoredTensor(shape, format, matrix.rows, matrix)
 
     if scaling := header["config"].pop("rope_scaling", None):
-        scaling = RopeScaling(**scaling | {"table": tuple(scaling["table"])})
+        scaling = RopeScaling(**_with_tuples(scaling))
     if not (family := FAMILIES.get(header.get("family", "llama"))):
         raise Error(f"the family {header['family']!r:.40} is unknown; upgrade llamapy")
-    config = family.config_type(**header["config"], rope_scaling=scaling or None, family=family.name)
+    config = family.config_type(
+        **_with_tuples(header["config"]), rope_scaling=scaling or None, family=family.name
+    )
     config, entry = identified(config), header["tokenizer"]
     tensors = {name: tensor(described) for name, described in header["tensors"].items()}
     if tokenizer_path:
@@ -88,6 +90,10 @@ def _checkpoint(
     stop_ids = valid_ids(header["stop_ids"], tokenizer)
     kind = f"llamapy version {VERSION}"
     return Checkpoint(kind, [path], config, tensors, tokenizer, stop_ids, dict(header["metadata"]))
+
+
+def _with_tuples(settings: dict[str, Any]) -> dict[str, Any]:
+    return {key: tuple(value) if isinstance(value, list) else value for key, value in settings.items()}
 
 
 def write(source: Checkpoint) -> list[Part]:

@@ -1,15 +1,17 @@
 """A model as its files hold it: everything described, no weight read yet."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ..errors import Error
-from ..families.assembly import tensor_shapes
+from ..families.assembly import Shape, tensor_shapes
 from ..model import Config
 from ..quant.formats import BLOCK, Format, padded
 from ..quant.tiles import Matrix
@@ -22,9 +24,10 @@ CHUNK_WEIGHTS = 1 << 19  # converted at a time: memory stays small however large
 
 @dataclass
 class StoredTensor:
-    shape: tuple[int, ...]
+    shape: tuple[int, ...]  # of a vector, a matrix, or a matrix for each expert
     format: Format
-    # Rows start to stop as they are stored: (rows, bytes). A vector's rows are its elements.
+    # Rows start to stop as they are stored: (rows, bytes). A vector's rows are its elements, and each
+    # expert's rows follow the last one's.
     read: Callable[[int, int], np.ndarray]
     tiled: Matrix | None = None  # if the file has it in the kernels' order
 
@@ -49,7 +52,16 @@ class StoredTensor:
 
     @property
     def columns(self) -> int:
-        return self.shape[1] if len(self.shape) > 1 else 1
+        return self.shape[-1] if len(self.shape) > 1 else 1
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.shape[:-1] or self.shape)
+
+    @property
+    def height(self) -> int:
+        """The rows of one matrix."""
+        return (self.shape[:-1] or self.shape)[-1]
 
     @property
     def row_bytes(self) -> int:
@@ -59,10 +71,15 @@ class StoredTensor:
         """(rows, columns), float32"""
         return self.format.decode(self.read(start, stop))[:, : self.columns]
 
+    def array(self) -> np.ndarray:
+        """All of it, as float32."""
+        return self.values(0, self.rows).reshape(self.shape)
+
     def chunks(self) -> list[tuple[int, int]]:
-        """Ranges of rows, in whole tiles."""
-        rows, step = self.shape[0], padded(max(1, CHUNK_WEIGHTS // max(1, self.columns)))
-        return [(start, min(start + step, rows)) for start in range(0, rows, step)]
+        """Ranges of rows, in whole tiles of one matrix."""
+        height, step = self.height, padded(max(1, CHUNK_WEIGHTS // max(1, self.columns)))
+        starts = product(range(0, self.rows, height), range(0, height, step))
+        return [(first + start, first + min(start + step, height)) for first, start in starts]
 
     def parts(self) -> list[Part]:
         """For a file that stores it row by row."""
@@ -87,7 +104,7 @@ class Checkpoint:
 
     def __post_init__(self) -> None:
         """Kernels check no bounds, so no checkpoint exists whose parts disagree."""
-        check_tensors(self.config, self.tensors)
+        check_tensors(tensor_shapes(self.config), self.tensors)
         if scaling := self.config.rope_scaling:
             self.config = replace(self.config, seq_len=scaling.stretched(self.config.seq_len))
         self.tensors = {name: self.tensors[name] for name, _ in tensor_shapes(self.config)}
@@ -104,17 +121,15 @@ class Checkpoint:
         return sorted({*self.stop_ids, *self.tokenizer.end_ids()})
 
 
-def check_tensors(config: Config, tensors: Tensors, key: Callable[[str], str] = str) -> None:
-    """`key` turns our name for a tensor into the name that `tensors` and the user's file have."""
+def check_tensors(shapes: Iterable[tuple[str, Shape]], tensors: Tensors) -> None:
     unexpected = set(tensors)
-    for name, shape in tensor_shapes(config):
-        name, tensor = key(name), tensors.get(key(name))
-        if tensor is None:
+    for name, shape in shapes:
+        if (tensor := tensors.get(name)) is None:
             raise Error(f"the tensor {name} is missing")
         if tensor.shape != shape:
             raise Error(f"the tensor {name} is {tensor.shape}, but the config makes it {shape}")
         whole_blocks = tensor.format.columns == BLOCK or tensor.columns % tensor.format.columns == 0
-        if tensor.format.quantized and not (len(shape) == 2 and whole_blocks):
+        if tensor.format.quantized and not (len(shape) > 1 and whole_blocks):
             raise Error(f"the tensor {name} is {shape}, which does not fit blocks of {tensor.format.name}")
         unexpected.remove(name)
     if unexpected:

@@ -49,7 +49,7 @@ def check_settings(settings: dict[str, Any], known: Collection[str] | None = Non
         yield
     except KeyError as error:
         raise Error(f"the setting {error.args[0]} is missing") from None
-    except (TypeError, ValueError, ArithmeticError) as error:
+    except (TypeError, ValueError, ArithmeticError, AttributeError, IndexError) as error:
         raise Error(f"a setting has a value that makes no sense ({error})") from None
 
 

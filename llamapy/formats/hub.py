@@ -2,23 +2,26 @@
 
 import io
 import logging
+import re
 from collections.abc import Callable
+from contextlib import suppress
 from glob import escape
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from huggingface_hub import errors, list_repo_files, snapshot_download, try_to_load_from_cache
+from huggingface_hub import HfFileSystem, errors, list_repo_files, snapshot_download, try_to_load_from_cache
 from huggingface_hub.utils import tqdm
 
 from ..errors import Error
 from ..progress import Progress
 from .diagnose import read_json
-from .gguf.reader import SHARD, only_model
-from .hf.settings import supported_family
+from .gguf.reader import SHARD, only_model, supported_family
+from .hf.settings import read_config
 
 _SMALL_FILES = ["config.json", "generation_config.json", "params.json", "adapter_config.json"]
 _SMALL_FILES += ["tokenizer.json", "tokenizer.model", "tokenizer_config.json", "added_tokens.json"]
 _SMALL_FILES += ["special_tokens_map.json", "chat_template.jinja", "additional_chat_templates/*.jinja"]
+_SMALL_FILES += ["chat_template.json"]
 # A repository often has the same weights in several forms. The first that it has is enough.
 _WEIGHTS = [
     ["model*.safetensors", "model.safetensors.index.json"],
@@ -62,7 +65,8 @@ def _fetch_model(repository: str, file: str, weights: bool, fetch: Callable[[lis
         if weights:  # before gigabytes of them
             cached = try_to_load_from_cache(repository, "config.json")
             settings = Path(cached) if isinstance(cached, str) else fetch(["config.json"]) / "config.json"
-            supported_family(read_json(settings))
+            if given := read_json(settings):
+                read_config(given)
         for patterns in _WEIGHTS if weights else [["tokenizer.*"]]:
             folder = fetch(_SMALL_FILES + patterns * weights)
             if any(folder.glob(patterns[0])):
@@ -70,6 +74,8 @@ def _fetch_model(repository: str, file: str, weights: bool, fetch: Callable[[lis
         file = only_model(list_repo_files(repository)) or ""
         if not file:
             return folder  # whose reader names what is missing
+    if weights and file.endswith(".gguf"):
+        _check_architecture(repository, SHARD.sub(r"-00001-of-\2.gguf", file))
     patterns = [SHARD.sub(r"-?????-of-\2.gguf", escape(file))]
     if file.endswith((".bin", ".pt")):  # llama2.c's, whose tokenizer lies beside it
         patterns += [(PurePosixPath(file).parent / x).as_posix() for x in ("tok*.bin", "tokenizer.model")]
@@ -77,6 +83,15 @@ def _fetch_model(repository: str, file: str, weights: bool, fetch: Callable[[lis
     if not path.exists():
         raise Error(f"this is no path here, and {repository} has no such file")
     return path
+
+
+def _check_architecture(repository: str, file: str) -> None:
+    """Before the download. It is a GGUF file's first key."""
+    if not isinstance(try_to_load_from_cache(repository, file), str):
+        with suppress(FileNotFoundError):  # which the download reports
+            head = HfFileSystem().read_bytes(f"{repository}/{file}", start=0, end=256)
+            if found := re.search(rb"general\.architecture\x08\0{3}(.)\0{7}", head, re.DOTALL):
+                supported_family(head[found.end() :][: ord(found[1])].decode(errors="replace"), {})
 
 
 def _progress_bar(progress: Progress) -> type[tqdm]:

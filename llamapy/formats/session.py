@@ -4,7 +4,7 @@ import json
 import struct
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, fields
 from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ import numpy as np
 from xxhash import xxh3_128
 
 from ..errors import Error
-from ..families.assembly import layer_shapes
+from ..families.assembly import extra_shapes, layer_shapes
 from ..model import Config
 from ..quant.tiles import Matrix, Weight
 from ..system.files import CHECKSUM, checksum_fits, sole_writer, write_atomically
@@ -43,10 +43,12 @@ def fingerprint(config: Config, tensors: dict[str, Weight]) -> str:
     # Not the frequencies themselves, whose last bits may depend on the machine.
     numbers += [config.rope_theta, config.rope.magnitude()]
     numbers += list(np.array(config.rope.divisors()).round(3)) if config.rope_scaling else []
+    for own in astuple(config)[len(fields(Config)) :]:  # a family's further settings
+        numbers += [len(own), *own] if isinstance(own, tuple) else [own or 0]
     hashed = xxh3_128(np.array(numbers, "<f4").data)
     layers = [f"layers.{i}.{x}" for i in range(config.n_layers) for x in sorted(layer_shapes(config, i))]
     last = ["final_norm"] if config.tied_classifier else ["final_norm", "classifier"]
-    for tensor in map(tensors.__getitem__, ["token_embedding", *layers, *last]):
+    for tensor in map(tensors.__getitem__, ["token_embedding", *extra_shapes(config), *layers, *last]):
         stored = tensor.data if isinstance(tensor, Matrix) else np.ascontiguousarray(tensor, "<f4")
         hashed.update(stored.data)
     return hashed.hexdigest()

@@ -1,4 +1,4 @@
-"""A type of node for each operation. `backends/reference.py` has each one's definition in NumPy."""
+"""A type of node for each operation. `backends/reference.py` and `reference_extended.py` define them."""
 
 import re
 from collections.abc import Callable
@@ -21,6 +21,7 @@ class Tensor:
     width: int
     wanted_only: bool = False  # it has rows only for the tokens whose logits are needed
     name: str = ""
+    repeats: int = 1  # rows for each token. Inside `experts`, a token has one for each expert that it chose
 
 
 # These stand for the lists of a `RunState`, which are known only when a step runs.
@@ -65,6 +66,10 @@ class Node:
         return replace(self, **{name: change(x) for name, x in self.operands.items()})
 
 
+class RowByRow(Node):
+    """A row of the output needs nothing but the same row of each operand."""
+
+
 class Input(Node):
     values: np.ndarray  # (tokens, width), read anew at every run
 
@@ -74,31 +79,31 @@ class Embed(Node):
     tokens: PerStep
 
 
-class Rmsnorm(Node):
+class Rmsnorm(RowByRow):
     x: Tensor
     weight: np.ndarray  # (width,), or (head_size,) to norm each head on its own
     epsilon: float
 
 
-class Matmul(Node):
+class Matmul(RowByRow):
     x: Tensor  # (tokens, inputs)
     weight: Matrix  # (outputs, inputs)
     bias: np.ndarray | Tensor | None  # (outputs,), or after fusing the tensor of an `add`
 
 
-class Add(Node):
+class Add(RowByRow):
     a: Tensor
     b: Tensor
 
 
-class Swiglu(Node):
+class Swiglu(RowByRow):
     gate: Tensor
     up: Tensor
 
 
 class Rotations(Node):
     frequencies: np.ndarray  # (head_size / 2,)
-    magnitude: float
+    magnitude: np.ndarray  # (head_size,)
     positions: PerStep
 
 
@@ -107,13 +112,91 @@ class Rope(Node):
     rotations: Tensor  # (tokens, head_size)
 
 
-class Attention(Node):
+class Attends(Node):
+    """What every kind of attention has."""
+
     q: Tensor  # (tokens, heads * head_size)
+    cache: CacheLayer
+
+
+class Attention(Attends):
     k: Tensor  # (tokens, kv_heads * head_size), as is v
     v: Tensor
-    cache: CacheLayer
 
 
 class KeepWanted(Node):
     x: Tensor
     wanted: PerStep
+
+
+# LLaMA has none of the rest.
+
+
+class Scale(RowByRow):
+    x: Tensor
+    factor: np.ndarray  # (1,)
+
+
+class ScaleByPosition(Node):
+    x: Tensor
+    strength: float
+    period: int
+    positions: PerStep
+
+
+class Softcap(RowByRow):
+    x: Tensor
+    cap: float
+
+
+class Geglu(RowByRow):
+    gate: Tensor
+    up: Tensor
+
+
+class ClampedSwiglu(RowByRow):
+    gate: Tensor
+    up: Tensor
+
+
+GATES: dict[str, type[Swiglu | Geglu | ClampedSwiglu]] = {
+    x.operation: x for x in (Swiglu, Geglu, ClampedSwiglu)
+}
+
+
+class Columns(RowByRow):
+    x: Tensor
+    start: int
+    stop: int
+
+
+class Unpair(RowByRow):
+    x: Tensor
+    head_size: int
+
+
+class SinkAttention(Attention):
+    sinks: np.ndarray  # (heads,)
+
+
+class SharedAttention(Attends):
+    """It reads the cache that an earlier layer has filled."""
+
+
+class Route(RowByRow):
+    logits: Tensor  # (tokens, experts)
+    count: int
+    normalize: bool
+    scales: np.ndarray | None  # (experts,)
+
+
+class Experts(RowByRow):
+    x: Tensor  # (tokens, dim)
+    routes: Tensor  # (tokens, 2 * count)
+    w1: Matrix  # (experts, hidden_dim, dim), as is w3
+    w3: Matrix
+    w2: Matrix  # (experts, dim, hidden_dim)
+    gate: str  # one of `GATES`
+    b1: np.ndarray | None  # the matrices' biases, each expert's after the last one's
+    b3: np.ndarray | None
+    b2: np.ndarray | None

@@ -6,9 +6,7 @@ computing, and `keep_wanted` can move up to that point.
 
 from dataclasses import replace
 
-from .nodes import Add, KeepWanted, Matmul, Node, Rmsnorm, Swiglu, Tensor
-
-ROW_BY_ROW = Rmsnorm, Matmul, Add, Swiglu
+from .nodes import KeepWanted, Node, RowByRow, Tensor
 
 
 def keep_wanted_early(nodes: list[Node]) -> list[Node]:
@@ -20,7 +18,7 @@ def keep_wanted_early(nodes: list[Node]) -> list[Node]:
     needed_whole: set[Tensor] = set()
     shrinking: set[Node] = set()
     for node in reversed(nodes):
-        if isinstance(node, ROW_BY_ROW) and node.output in wanted_rows and node.output not in needed_whole:
+        if isinstance(node, RowByRow) and node.output in wanted_rows and node.output not in needed_whole:
             shrinking.add(node)
             wanted_rows |= {x: replace(x, wanted_only=True) for x in node.tensors if x not in wanted_rows}
         elif node is not keep:

@@ -1,6 +1,7 @@
 """A sequence of tokens, and the chunks of sequences that one step computes."""
 
 import sys
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -8,29 +9,43 @@ from .prefix_index import Key, digest, salt_digest
 
 PAGE = 32  # slots in a page. A slot holds one token's keys and values
 UNLIMITED = sys.maxsize
+NO_PAGE = -1  # stands in a table for a page that a sliding window has left behind
 
 
 def pages_for(slots: int) -> int:
     return -(-slots // PAGE)
 
 
+@dataclass(slots=True)
+class PageTable:
+    """Slot i is place `i % PAGE` of page `pages[i // PAGE]`."""
+
+    pages: list[int] = field(default_factory=list)
+    dropped: int = 0  # how many pages at the start a sliding window has left behind
+
+    @property
+    def held(self) -> list[int]:
+        return self.pages[self.dropped :]
+
+
 @dataclass(eq=False)
 class Sequence:
-    """Token i has slot i, which is place `i % PAGE` of page `pages[i // PAGE]`.
-
-    Its pages can be taken away at any time. They are then computed again from its tokens.
-    """
+    """Token i has slot i. Its pages can be taken away at any time, and are then computed again."""
 
     tokens: list[int] = field(default_factory=list)
     computed: int = 0  # how many slots have their keys and values
-    pages: list[int] = field(default_factory=list)
-    dropped: int = 0  # how many pages at the start a sliding window has left behind
+    tables: dict[int, PageTable] = field(default_factory=lambda: defaultdict(PageTable))  # by `PageGroup`
     digests: list[int] = field(default_factory=list)  # for each page, a hash of the tokens before it
     positions: list[int] = field(default_factory=list)  # for RoPE. If it is empty, they equal the slots
     edited: int = UNLIMITED  # the first slot that was moved by hand. From there on, no page can be reused
     # A salted sequence reuses only whole pages, and only from sequences with its salt. If reuse were exact
     # to the token, a client could work out another's prompt from it, one token at a time.
     salt: str | None = None
+
+    @property
+    def pages(self) -> list[int]:
+        """Those of the first group, which in most models is the only one."""
+        return self.tables[0].pages
 
     def key(self, index: int, stop: int) -> Key:
         """What the prefix index knows page number `index` by, counting tokens up to slot `stop`."""

@@ -6,13 +6,22 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ..backends.cpu.backend import Cpu
 from ..backends.interface import Host
-from ..backends.kv_memory import page_bytes
 from ..engine.runner import BATCH_CAPACITY
 from ..errors import Error, missing_extra, whole_number
+from ..families.assembly import extra_shapes
 from ..kv_cache import PAGE, UNLIMITED, KVCache, pages_for
 from ..progress import megabytes, notice
 from ..quant.formats import padded
-from .resources import Footprint, choose_caches, default_cache_bytes, idle_pages, wanted_context
+from .resources import (
+    Footprint,
+    cache_bytes,
+    choose_caches,
+    default_cache_bytes,
+    idle_pages,
+    most_pages,
+    new_cache,
+    wanted_context,
+)
 
 if TYPE_CHECKING:
     from ..backends.cuda.backend import Gpu
@@ -62,15 +71,17 @@ def divide_memory(
     free = gpu.free_bytes()
     longest = wanted_context(context, config.seq_len)
     min_pages = pages_for(longest if context else min(longest, MIN_CACHE_TOKENS))
-    min_pages = min_pages if cache_memory is None else caches[0].limit
-    draft_layers = [len(draft.layers) for draft in models[1:]]
+    min_pages = min_pages if cache_memory is None else caches[0].groups[0].limit
+    draft_layers = [draft.source.config.n_layers for draft in models[1:]]
 
     def room(layers: int) -> int:
         """How many pages the GPU holds beside the weights."""
         shares = list(zip(models, [layers, *draft_layers], strict=True))
         fixed = sum(_fixed_bytes(gpu, model, count) for model, count in shares)
-        page = sum(page_bytes(model.layers[:count]) for model, count in shares)
-        return (free - fixed) // page
+        last = [(model.layers, range(model.source.config.n_layers)[-count:]) for model, count in shares]
+        return most_pages(
+            lambda pages: sum(cache_bytes(x, pages, on) for x, on in last) <= free - fixed, free
+        )
 
     fitting = bisect_left(range(1, config.n_layers + 1), True, key=lambda n: room(n) < min_pages)
     layers = min(device.gpu_layers or fitting, config.n_layers)
@@ -86,19 +97,20 @@ def divide_memory(
         notice(f"the GPU has no kernels for {', '.join(lacking)}, so the CPU stands in; try --quantize q8_0")
 
     if cache_memory is None:
-        on_host = page_bytes(models[0].layers[layers:])
-        limit = min(room(layers), pages_for(max(longest, AMPLE_TOKENS)))
-        limit = min(limit, max(default_cache_bytes(models) // on_host, 1)) if on_host else limit
-        caches = [KVCache(x.layers, limit, idle_pages(limit) if on_host else UNLIMITED) for x in models]
+        limit, size = min(room(layers), pages_for(max(longest, AMPLE_TOKENS))), default_cache_bytes(models)
+        on_host = range(config.n_layers - layers)
+        limit = max(most_pages(lambda pages: cache_bytes(models[0].layers, pages, on_host) <= size, limit), 1)
+        caches = [new_cache(x.layers, limit, idle_pages(limit) if on_host else UNLIMITED) for x in models]
     return caches, [layers, *draft_layers]
 
 
 def host_share(model: Footprint, gpu_layers: int) -> set[str]:
     """The names of the weights and cache layers that stay on the CPU. The GPU gets the last layers and the
     classifier, so that a step changes devices only once."""
-    on_host = tuple(f"layers.{index}." for index in range(len(model.layers) - gpu_layers))
+    on_host = tuple(f"layers.{index}." for index in range(model.source.config.n_layers - gpu_layers))
     names = *model.formats, *(layer.name for layer in model.layers)
-    return {name for name in names if name.startswith(on_host) or (on_host and name == "token_embedding")}
+    first = {"token_embedding", *extra_shapes(model.source.config)} if on_host else set()
+    return {name for name in names if name.startswith(on_host)} | first
 
 
 def _fixed_bytes(gpu: Gpu, model: Footprint, layers: int) -> int:
@@ -106,8 +118,12 @@ def _fixed_bytes(gpu: Gpu, model: Footprint, layers: int) -> int:
     config = model.source.config
     names = model.formats.keys() - host_share(model, layers)
     names |= {"token_embedding"} if config.tied_classifier else set()
+    names = {name for name in names if len(model.source.tensors[name].shape) < 3}  # experts stay on the CPU
     sizes = [model.size(name) for name in names if model.formats[name] in gpu.formats]
-    widest = max(config.dim, config.hidden_dim, config.n_heads * padded(config.head_size))
+    matrices = [model.source.tensors[name].shape for name in names - {"token_embedding", "classifier"}]
+    widest = max(
+        config.n_heads * padded(config.head_size), config.hidden_dim, *(shape[-1] for shape in matrices)
+    )
     step = 4 * BATCH_CAPACITY * (padded(config.vocab_size) + 12 * padded(widest))
     weights = sum(padded(size, min(ALLOCATION, 1 << size.bit_length())) for size in sizes)
     return weights + step + gpu.overhead_bytes

@@ -8,6 +8,7 @@ from ..model import Config, TransformerWeights
 from ..tokenizer import TypedBPE
 from ..tokenizer.scored_bpe import ByteLevelBPE, ScoredBPE
 from ..tokenizer.tokenizer_json import SPLITS, scores_from_merges
+from .resources import at_context
 
 
 class PlainTokenizer(NamedTuple):
@@ -19,8 +20,8 @@ class PlainTokenizer(NamedTuple):
 
 def load_plain(source: PathLike) -> tuple[Config, TransformerWeights, PlainTokenizer]:
     """The source is anything that `llamapy.load` opens. Every weight becomes float32."""
-    model = open_checkpoint(source)
-    arrays = {name: x.values(0, x.shape[0]).reshape(x.shape) for name, x in model.tensors.items()}
+    model = at_context(open_checkpoint(source), None)
+    arrays = {name: x.array() for name, x in model.tensors.items()}
     vocabulary = model.tokenizer.vocabulary()
     pieces = list(map(model.tokenizer.piece, range(model.tokenizer.vocab_size)))
     if vocabulary.merges:  # ranking the pieces by the merges that make them gives the same tokens

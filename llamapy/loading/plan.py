@@ -8,7 +8,7 @@ from ..formats.checkpoint import Checkpoint
 from ..formats.locate import PathLike, open_checkpoint, open_draft
 from ..progress import Progress
 from .devices import DeviceChoice, divide_memory, host_share, open_device
-from .resources import Footprint, choose_context, choose_threads
+from .resources import Footprint, at_context, choose_context, choose_threads
 
 
 class LoadPlan:
@@ -24,6 +24,7 @@ class LoadPlan:
         cache_memory: int | str | None = None,
         speculate: bool | None = None,
     ) -> None:
+        sources = [at_context(sources[0], context), *sources[1:]]
         self.models = [Footprint.of(source, quantize) for source in sources]
         self.caches, gpu_layers = divide_memory(self.models, context, cache_memory, device)
         self.context = choose_context(context, sources[0].config.seq_len, self.caches[0])

@@ -1,16 +1,21 @@
 """How many threads, how long a context and how much KV cache a model gets."""
 
 import re
-from typing import NamedTuple
+from bisect import bisect_left
+from collections.abc import Callable, Container
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-from ..backends.cpu.kv_memory import in_whole_groups
+from ..backends.cpu.kv_memory import in_whole_slabs
 from ..backends.cpu.machine import usable_cores, usable_memory
 from ..backends.kv_memory import page_bytes
 from ..convert.dtypes import choose_formats
+from ..engine.runner import BATCH_CAPACITY
 from ..errors import Error, whole_number
 from ..families.assembly import cache_layers
 from ..formats.checkpoint import Checkpoint
-from ..kv_cache import PAGE, UNLIMITED, CacheLayer, KVCache
+from ..kv_cache import PAGE, UNLIMITED, CacheLayer, KVCache, pages_for
+from ..kv_cache.cache import grouped
 from ..progress import megabytes, notice
 from ..quant.formats import Format
 
@@ -38,6 +43,18 @@ class Footprint(NamedTuple):
     def weight_bytes(self) -> int:
         return sum(map(self.size, self.formats))
 
+    @property
+    def bytes_per_token(self) -> int:
+        """The matrices that a step of one token reads. Of an embedding table, that is only a row."""
+        config: Any = self.source.config
+        total = self.size("token_embedding") * config.tied_classifier
+        for name, tensor in self.source.tensors.items():
+            if len(tensor.shape) == 3:
+                total += self.size(name) * config.experts_per_token // config.n_experts
+            elif len(tensor.shape) == 2 and not name.endswith("embedding"):
+                total += self.size(name)
+        return total
+
 
 def choose_threads(threads: int | None, weight_bytes: int) -> int:
     if threads is None:
@@ -47,6 +64,21 @@ def choose_threads(threads: int | None, weight_bytes: int) -> int:
 
 def wanted_context(context: int | None, trained: int) -> int:
     return trained if context is None else whole_number("context", context, 1, trained)
+
+
+def at_context(source: Checkpoint, context: int | None) -> Checkpoint:
+    """LongRoPE's table for long texts makes short ones worse, and changing tables on the way would spoil the
+    cache. So it is used only if a long context is asked for."""
+    config, scaling = source.config, source.config.rope_scaling
+    if not scaling or scaling.kind != "longrope":
+        return source
+    if context is not None and wanted_context(context, config.seq_len) > scaling.original_length:
+        return source
+    if context is None and config.seq_len > scaling.original_length:
+        notice(f"the context is {scaling.original_length:,} tokens; --context gives up to {config.seq_len:,}")
+    short = replace(scaling, table=scaling.short_table)
+    length = min(config.seq_len, scaling.original_length)
+    return replace(source, config=replace(config, rope_scaling=short, seq_len=length))
 
 
 def choose_context(context: int | None, trained: int, cache: KVCache) -> int:
@@ -66,9 +98,39 @@ def choose_caches(memory: int | str | None, models: list[Footprint]) -> list[KVC
     if size < page:
         needed = f"one page of {PAGE} tokens takes {megabytes(page)}"
         raise Error(f"the cache memory is {size:,} bytes, but {needed}; give more, such as 512MB")
-    limit = in_whole_groups(size // page)
-    max_idle = idle_pages(limit) if memory is None else UNLIMITED
-    return [KVCache(model.layers, limit, max_idle) for model in models]
+    pages = most_pages(lambda pages: sum(cache_bytes(model.layers, pages) for model in models) <= size, size)
+    pages = in_whole_slabs(pages)
+    return [new_cache(x.layers, pages, idle_pages(pages) if memory is None else UNLIMITED) for x in models]
+
+
+def page_limit(layer: CacheLayer, layers: list[CacheLayer], pages: int) -> int:
+    """For that layer's group, in a cache that holds so many pages of text.
+
+    Beside full layers, sliding ones need a window for each running request, however long its text.
+    """
+    if (layer.window or UNLIMITED) == max(other.window or UNLIMITED for other in layers):
+        return pages
+    two_requests = 2 * pages_for((layer.window or 0) + BATCH_CAPACITY + PAGE)
+    return min(pages, in_whole_slabs(max(pages // 8, two_requests)))
+
+
+def cache_bytes(layers: list[CacheLayer], pages: int, among: Container[int] | None = None) -> int:
+    """Of all layers, or of those with some indices."""
+    return sum(
+        page_limit(group[0], layers, pages)
+        * page_bytes([x for x in group if among is None or x.index in among])
+        for group in grouped(layers)
+    )
+
+
+def most_pages(fit: Callable[[int], bool], bound: int) -> int:
+    return bisect_left(
+        range(1, min(max(bound, 0), UNLIMITED // 2) + 1), True, key=lambda pages: not fit(pages)
+    )
+
+
+def new_cache(layers: list[CacheLayer], pages: int, max_idle: int) -> KVCache:
+    return KVCache(layers, [page_limit(group[0], layers, pages) for group in grouped(layers)], max_idle)
 
 
 def default_cache_bytes(models: list[Footprint]) -> int:

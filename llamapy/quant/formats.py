@@ -1,5 +1,6 @@
 """The weight formats: how a block of numbers is stored, and what its bytes mean."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -55,11 +56,11 @@ class Format:
         return whole * self.row.itemsize // self.columns
 
     def nbytes(self, shape: tuple[int, ...]) -> int:
-        """In the kernels' order, where a vector is flat and a matrix is in tiles."""
+        """In the kernels' order, where a vector is flat and a matrix, or each expert's, is in tiles."""
         if len(shape) == 1:
             return self.row_bytes(shape[0])
-        rows, columns = shape
-        return padded(rows) * self.row_bytes(padded(columns))
+        *experts, rows, columns = shape
+        return math.prod(experts) * padded(rows) * self.row_bytes(padded(columns))
 
     def decode(self, rows: np.ndarray) -> np.ndarray:
         """Stored rows, (rows, bytes), as (rows, columns) float32."""
@@ -89,4 +90,7 @@ Q4_K = Format("q4_k", (_SCALE, _MINIMUM, ("factors", _WORD, 3), ("codes", _WORD,
 Q5_K = Format("q5_k", (*Q4_K.fields[:3], ("high_bits", _WORD, 8), ("codes", _WORD, 32)), columns=256, bits=5)
 _Q6_FIELDS = ("codes", _WORD, 32), ("high_bits", _WORD, 16), ("factors", _WORD, 4), _SCALE
 Q6_K = Format("q6_k", _Q6_FIELDS, columns=256, zero_point=32, run=16, bits=6)
-FORMATS = {f.name: f for f in (F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q4_K, Q5_K, Q6_K)}
+# A code picks one of these numbers, and the scale is 2^(exponent - 128). With 12 added, they have five bits.
+FP4_NUMBERS = 0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12
+MXFP4 = Format("mxfp4", (("exponent", np.uint8, 1), ("codes", _WORD, 4)), zero_point=12, bits=5)
+FORMATS = {f.name: f for f in (F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q4_K, Q5_K, Q6_K, MXFP4)}

@@ -6,6 +6,7 @@ so one vector load brings a few columns of many rows. Each vector lane then work
 a product needs no sum across lanes.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,19 +27,25 @@ class NamedArray(np.ndarray):
 @dataclass(frozen=True, eq=False)
 class Matrix:
     format: Format
-    shape: tuple[int, ...]  # (outputs, inputs), without the padding
+    shape: tuple[int, ...]  # (outputs, inputs) without the padding, or (experts, outputs, inputs)
     data: np.ndarray  # the tiles, as bytes
     name: str = ""  # such as "layers.0.wq"
 
     def rows(self, start: int, stop: int) -> np.ndarray:
-        """Some rows as files store them: (stop - start, bytes)."""
-        tiles = self.data.view(self.format.block).reshape(padded(self.shape[0]) // BLOCK, -1)
-        rows = untile(self.format, tiles[start // BLOCK : padded(stop) // BLOCK])
-        return rows[start % BLOCK :][: stop - start, : self.format.row_bytes(self.shape[1])]
+        """Some rows as files store them: (stop - start, bytes). Each expert's follow the last one's."""
+        *_, outputs, inputs = self.shape
+        numbers = np.arange(start, stop)
+        places = (
+            numbers // outputs * padded(outputs) + numbers % outputs
+        )  # each expert has padding of its own
+        tiles = self.data.view(self.format.block).reshape(-1, -(-inputs // self.format.columns))
+        rows = untile(self.format, tiles[places[0] // BLOCK : places[-1] // BLOCK + 1])
+        return rows[places - places[0] // BLOCK * BLOCK, : self.format.row_bytes(inputs)]
 
     def values(self) -> np.ndarray:
-        """(outputs, inputs), float32"""
-        return self.format.decode(np.ascontiguousarray(self.rows(0, self.shape[0])))[:, : self.shape[1]]
+        """As float32."""
+        rows = np.ascontiguousarray(self.rows(0, math.prod(self.shape[:-1])))
+        return self.format.decode(rows)[:, : self.shape[-1]].reshape(self.shape)
 
 
 type Weight = Matrix | np.ndarray

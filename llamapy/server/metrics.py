@@ -26,12 +26,12 @@ class Metrics:
         self._cached = counter("cached_tokens", "Prompt tokens that needed no computing")
         self._generated = counter("generated_tokens", "Tokens of the choices that have ended")
 
-        cache, requests = engine.cache, engine.scheduler.requests
+        cache, pages, requests = engine.cache, engine.cache.groups[0], engine.scheduler.requests
         for name, meaning, read in [
             ("running_choices", "In the batch", lambda: len(cache.sequences)),
             ("waiting_choices", "Not yet in the batch", lambda: max(len(requests) - len(cache.sequences), 0)),
-            ("kv_pages_used", "Pages of 32 tokens that choices hold", lambda: cache.limit - cache.available),
-            ("kv_pages_limit", "Pages that the cache memory allows", lambda: cache.limit),
+            ("kv_pages_used", "Pages of 32 tokens that choices hold", lambda: pages.limit - pages.available),
+            ("kv_pages_limit", "Pages that the cache memory allows", lambda: pages.limit),
         ]:
             Gauge(name, meaning, namespace="llamapy", registry=registry).set_function(read)
 

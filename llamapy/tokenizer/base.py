@@ -14,7 +14,8 @@ from .vocabulary import Vocabulary
 MAX_CHARACTERS_PER_TOKEN = 256  # above any real vocabulary's longest piece
 _PART = 1 << 15  # characters
 
-_ENDS = "</s>", "<|end_of_text|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>"
+_ENDS = ["</s>", "<|end_of_text|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>"]
+_ENDS += ["<eos>", "<end_of_turn>", "<turn|>", "<|return|>", "<|call|>"]  # Gemma's and gpt-oss's
 _MARKER = re.compile(r"<[|\uff5c].+[|\uff5c]>")  # fine-tunes often forget to mark these as special
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 

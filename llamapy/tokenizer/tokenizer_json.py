@@ -18,8 +18,10 @@ _SPACES = r"\s+(?!\S)|\s+"
 _GPT_2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|" + _SPACES
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_WORDS = rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|{_LEAD}\p{{L}}+|"
+_ENDINGS = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_WORDS = rf"{_ENDINGS}|{_LEAD}\p{{L}}+|"
 _CASED_WORDS = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|"
+_WHOLE_CASED_WORDS = _CASED_WORDS.replace("|", f"{_ENDINGS}?|")
 _SIGNS, _BREAKS = r"| ?[^\s\p{L}\p{N}]+", r"|\s*[\r\n]+|" + _SPACES
 _LLAMA_3 = _WORDS + r"\p{N}{1,3}" + _SIGNS + r"[\r\n]*" + _BREAKS
 
@@ -32,6 +34,7 @@ SPLITS = {
         "qwen2 deepseek-r1-qwen": Split((_WORDS + r"\p{N}" + _SIGNS + r"[\r\n]*" + _BREAKS,)),
         "smollm starcoder refact command-r": Split((r"\p{N}", _GPT_2)),
         "gpt-2 phi-2 mpt olmo": Split((_GPT_2,)),
+        "gpt-4o": Split((_WHOLE_CASED_WORDS + r"\p{N}{1,3}" + _SIGNS + r"[\r\n/]*" + _BREAKS,), True),
         "tekken": Split((_CASED_WORDS + r"\p{N}" + _SIGNS + r"[\r\n/]*" + _BREAKS,), True, True),
     }.items()
     for name in names.split()
@@ -116,7 +119,9 @@ def describe(content: dict[str, Any], spellings: list[str], byte_level: bool) ->
 
     if byte_level:
         split = tuple(pattern for step in cutters for pattern in _patterns(step)), model["ignore_merges"]
-        vocabulary.split = next((name for name, known in SPLITS.items() if known[:2] == split), None)
+        names = [name for name, known in SPLITS.items() if known[:2] == split]
+        # Models differ in whether they look this one's words up whole. Its merges make every word anyway.
+        vocabulary.split = "gpt-4o" if split[0] == SPLITS["gpt-4o"].patterns else next(iter(names), None)
         if not vocabulary.split:
             raise Error("the tokenizer's way of splitting words, which llama.cpp has no name for")
         vocabulary.merges = [" ".join(merge) for merge in model["merges"]]
@@ -124,6 +129,8 @@ def describe(content: dict[str, Any], spellings: list[str], byte_level: bool) ->
             raise Error("a tokenizer without merges")
         return vocabulary
 
+    if _MARK_SPACES in normalizers:  # Gemma's then splits at spaces, of which none is left
+        cutters = [step for step in cutters if step.get("pattern") != {"String": " "}]
     if others := [step["type"] for step in cutters if step["type"] != "Metaspace"]:
         raise Error(f"the tokenizer's pre-tokenizer {others[0]}")
     vocabulary.scores = scores_from_merges(spellings, list(map("".join, model["merges"])))
@@ -153,6 +160,8 @@ def _patterns(step: dict[str, Any]) -> list[str | None]:
     match step:
         case {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}:
             return [pattern]
+        case {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Removed", "invert": True}:
+            return [pattern]  # the same, since our patterns leave nothing between their matches
         case {"type": "Digits", "individual_digits": True}:
             return [r"\p{N}"]
         case {"type": "ByteLevel", "add_prefix_space": False}:

@@ -28,6 +28,7 @@ def every_operation(format, cache):
         g.rotations(normal(8), 1, PerStep.positions),
     )
     x = g.rope(g.rmsnorm(g.rmsnorm(x, normal(32), 1e-5), normal(16), 1e-5), rotations)
+    x = g.softcap(g.scale(g.geglu(x, x), 2), 30)
     g.keep_wanted(g.add(x, g.swiglu(x, g.attention(x, x, x, cache.layers[0]))), PerStep.wanted)
     return g.nodes
 
@@ -45,13 +46,15 @@ def launches():
     cuda.device_array = lambda shape, dtype, stream: np.empty(shape, dtype)
     for format in backend.FORMATS:
         gpu, batch = backend.Gpu(), Batch(64)
-        cache = KVCache([CacheLayer(0, 2, 16, "f32" if format.name == "f32" else "f16")], 4)
+        cache = KVCache([CacheLayer(0, 2, 16, "f32" if format.name == "f32" else "f16")], [4])
         nodes = every_operation(format, cache)
         loaded = gpu.load([nodes := gpu.optimized(nodes, count_readers(nodes))], batch, cache)
         for count in range(1, 65):
             loaded._step.tokens = loaded._step.wanted = count
             list(
-                lowering.Lowering(loaded._memory, loaded.kv_memory, loaded._step, None, print).launches(nodes)
+                lowering.Lowering(loaded._memory, loaded.kv_memories, loaded._step, None, print).launches(
+                    nodes
+                )
             )
     return found
 

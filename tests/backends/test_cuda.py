@@ -37,7 +37,7 @@ from llamapy.backends.splitting import Placement
 from llamapy.graph import Graph
 from llamapy.graph.nodes import PerStep
 from llamapy.kv_cache import CacheLayer, pages_for
-from llamapy.kv_cache.pages import lone_batch
+from llamapy.kv_cache.cache import lone_batch
 from llamapy.loading.devices import open_device
 from llamapy.quant.formats import FORMATS
 from llamapy.quant.reference import rounded_to_int8
@@ -79,7 +79,7 @@ def small(tmp_path_factory):
 def compute(define, *inputs, layer=None, tokens=None, reference=False):
     """`define(graph, *tensors)` on arrays, all on the GPU, or else by the NumPy definitions."""
     graph, (batch, cache) = Graph(), lone_batch(tokens or [0] * len(inputs[0]), layer and [layer])
-    cache.limit = pages_for(batch.capacity)
+    cache.groups[0].limit = pages_for(batch.capacity)
     define(graph, *(graph.input(np.ascontiguousarray(x, np.float32)) for x in inputs))
     if reference:
         return Executor(graph.nodes, batch, cache, Placement(Numpy())).run()

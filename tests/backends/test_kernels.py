@@ -17,8 +17,8 @@ from llamapy.convert.dtypes import encode, matrix_of
 from llamapy.formats.targets import DTYPES
 from llamapy.graph import Graph
 from llamapy.graph.nodes import PerStep
-from llamapy.kv_cache import CacheLayer
-from llamapy.kv_cache.pages import lone_batch
+from llamapy.kv_cache import CacheLayer, Sequence
+from llamapy.kv_cache.cache import lone_batch
 from llamapy.quant.formats import FORMATS, padded
 from llamapy.quant.reference import rounded_to_int8, rounded_to_q4_0
 from llamapy.quant.tiles import Matrix, tile, untile
@@ -68,6 +68,8 @@ def test_extreme_codes_do_not_saturate(instruction_set, name):
     stored = np.repeat(np.uint8([0, 0x7F, 0x80, 0xFF]), 8 * format.row_bytes(256)).reshape(32, -1)
     for field in {"scale", "minimum"} & set(format.row.names):
         stored.view(format.row)[field] = np.float16(1).view(np.uint16)
+    if name == "mxfp4":
+        stored.view(format.row)["exponent"] = 128
     weight = Matrix(format, (32, 256), tile(format, stored))
     x = np.outer(np.resize([127, -127], 29), np.ones(256))  # enough tokens for each register tile
     result = compute(lambda g, x: g.matmul(x, weight), x)
@@ -138,15 +140,16 @@ def test_cached_numbers_leave_and_enter_the_pages_unchanged(instruction_set, siz
     k, v = (normal(tokens, 2 * size, seed=i) * np.logspace(-9, 4, tokens, dtype="f")[:, None] for i in (1, 2))
     backend = build(lambda g, k, v: g.attention(k, k, v, layer), k, v, cache=layer)
     backend.run()
-    memory = backend.kv_memory
-    slots = memory.read([0, 1], 0, tokens)
+    memory, sequence = backend.kv_memories[0], Sequence()
+    sequence.pages[:] = 0, 1
+    slots = memory.read(sequence, 0, tokens)
     given = np.stack([k, v], axis=1).reshape(slots.shape)
     np.testing.assert_allclose(slots, given, rtol=2**-8, atol=2**-17)
 
     pages = [page.copy() for page in memory._shares[0]._pages]
-    memory.write([0, 1], 0, np.zeros_like(slots))
+    memory.write(sequence, 0, np.zeros_like(slots))
     for start, stop in (0, 7), (7, 33), (33, tokens):
-        memory.write([0, 1], start, slots[start:stop])
+        memory.write(sequence, start, slots[start:stop])
     assert [page.tobytes() for page in memory._shares[0]._pages] == [page.tobytes() for page in pages]
 
 
@@ -227,3 +230,57 @@ def test_untile_is_the_inverse_of_tile(name):
 def test_weights_that_a_format_cannot_hold_are_refused(name, value):
     with pytest.raises(Error, match="too large"):
         matrix_of(np.full((2, 2), value), FORMATS[name])
+
+
+@pytest.mark.parametrize(
+    "define",
+    [
+        lambda g, a, b: g.scale(a, 0.22),
+        lambda g, a, b: g.scale_by_position(a, 0.1, 3, PerStep.positions),
+        lambda g, a, b: g.softcap(a, 30),
+        lambda g, a, b: g.geglu(a, b),
+        lambda g, a, b: g.clamped_swiglu(a, b),
+        lambda g, a, b: g.rmsnorm(g.columns(a, 7, 47), normal(40), 1e-5),
+        lambda g, a, b: g.unpair(a, 12),
+        lambda g, a, b: g.route(a, 4, True, normal(72)),
+        lambda g, a, b: g.route(a, 72, False),
+    ],
+)
+def test_the_later_families_operations(instruction_set, define):
+    sizes = np.geomspace(0.01, 10, 11)[:, None]
+    assert_as_defined(define, normal(11, 72) * sizes, 5 * normal(11, 72, seed=1), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_no_operation_hides_an_overflow(bad):
+    x = normal(3, 40)
+    x[1, 35] = bad
+    for define in lambda g, x: g.softcap(x, 30), lambda g, x: g.route(x, 2):
+        for host in Cpu(1), Numpy():
+            assert np.isfinite(compute(define, x, host=host)).all(axis=1).tolist() == [True, False, True]
+
+
+def test_sinks_take_their_share():
+    cache, sinks = CacheLayer(0, 2, 12, "f32", 300), np.float32([-200, -1, 0, 3, 8, 200])
+    arguments = lambda g, *qkv: g.sink_attention(*qkv, cache, sinks), normal(530, 72), *normal(2, 530, 24)
+    expected = compute(*arguments, cache=cache, host=Numpy())
+    np.testing.assert_allclose(compute(*arguments, cache=cache), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 7])
+@pytest.mark.parametrize("skew", [0, 100])
+def test_experts_however_the_tokens_choose(threads, skew, monkeypatch):
+    monkeypatch.setattr(
+        "llamapy.backends.cpu.lowering.ACTIVATION_BYTES_PER_JOB", 1
+    )  # so an expert has several passes
+
+    def stack(rows, columns, seed):
+        tiles = [matrix_of(normal(rows, columns, seed=seed + i) / 8).data for i in range(9)]
+        return Matrix(FORMATS["f32"], (9, rows, columns), np.concatenate(tiles))
+
+    weights, biases = (stack(70, 40, 0), stack(70, 40, 9), stack(40, 70, 0)), (normal(630), None, normal(360))
+    x, logits = normal(101, 40), normal(101, 9) + skew * (np.arange(9) == 4)
+    define = lambda g, x, logits: g.experts(x, g.route(logits, 3), *weights, "geglu", *biases)  # noqa: E731
+    result = compute(define, x, logits, host=Cpu(threads))
+    np.testing.assert_allclose(result, compute(define, x, logits, host=Numpy()), atol=1e-4)
+    np.testing.assert_array_equal(compute(define, x[50:51], logits[50:51], host=Cpu(threads)), result[50:51])

@@ -17,9 +17,12 @@ from support import (
 )
 
 import llamapy
-from llamapy.backends import reference
+from llamapy import families
+from llamapy.backends import reference_extended as reference
+from llamapy.families.assembly import cache_layers
 from llamapy.loading.plain import load_plain
-from llamapy.model import RunState, forward
+from llamapy.model import RunState
+from llamapy.quant.formats import F32
 
 WITHOUT_A_COMPILER = """
 import sys
@@ -36,11 +39,12 @@ def test_each_family_matches_transformers(tmp_path, family):
     np.testing.assert_allclose(llamapy.load(folder, device="numpy").logits(tokens), expected, 0, 1e-3)
 
     config, weights, _ = load_plain(folder)  # and with no engine, in two steps
-    shape = config.n_kv_heads, config.head_size
-    cache = [reference.KeysAndValues.empty(*shape, layer.config.window) for layer in weights.layers]
+    record, layers = families.FAMILIES[config.family], cache_layers(config, F32)
+    own = [reference.KeysAndValues.empty(x.kv_heads, x.head_size, x.window) for x in layers]
+    cache = [own[record.cache_owner(config, index)] for index in range(config.n_layers)]
     for start, stop in (0, 200), (200, 300):
         state = RunState(tokens[start:stop], range(start, stop), [0, -1], cache)
-        logits = forward(reference, config, weights, state)
+        logits = record.forward(reference, config, weights, state)
         np.testing.assert_allclose(logits, expected[[start, stop - 1]], 0, 1e-3)
         assert logits.dtype == np.float32
 
@@ -85,7 +89,7 @@ def test_batches_options_and_drafts_give_the_kernels_text(tiny):
         check_pages(model)
 
 
-@pytest.mark.parametrize("source", ["tiny", "tiny_window"])
+@pytest.mark.parametrize("source", ["tiny", "tiny_window", "tiny_mixed"])
 def test_sessions_cross_between_devices(request, source, tmp_path):
     folder, tokens = request.getfixturevalue(source), random_tokens(150)
     expected = reference_logits(folder, tokens)[-1]
@@ -94,7 +98,7 @@ def test_sessions_cross_between_devices(request, source, tmp_path):
         cache = llamapy.load(folder, device=second).cache
         cache.load(0, tmp_path / first)
         logits = cache.decode([(tokens[-1], 149, 0, True)])[0]
-        np.testing.assert_allclose(logits, expected, atol=1e-3 if source == "tiny" else 0.1)
+        np.testing.assert_allclose(logits, expected, atol=0.1 if source == "tiny_window" else 1e-3)
 
 
 def test_a_trace_shows_the_definitions_values(tiny):

@@ -141,7 +141,7 @@ def test_pages_live_where_their_layer_attends(folder, offer, lacks, expected):
     offer(Other(lacks=lacks))
     model = llamapy.load(folder, device="cuda", gpu_layers=2)
     model.logits([1, 2, 3])
-    shares = model.engine.runner.executor.kv_memory._shares
+    shares = model.engine.runner.executor.kv_memories[0]._shares
     assert [[layer.index for layer in share.layers] for share in shares] == expected
     assert [share._pages[0].nbytes for share in shares] == [page_bytes(share.layers) for share in shares]
 
@@ -171,7 +171,7 @@ def test_as_many_layers_as_fit(folder, offer, notices):
             continue
         found.append(count := model.gpu_layers)
         assert model.context == 700
-        assert model.engine.cache.limit * page_bytes(model.engine.cache.layers[:count]) < free
+        assert model.engine.cache.groups[0].limit * page_bytes(model.engine.cache.layers[:count]) < free
         if count < LAYERS:
             assert f"holds {count} of 3 layers" in notices.messages[-1]
             with pytest.raises(llamapy.Error, match=f"try --gpu-layers {count},"):
@@ -181,7 +181,7 @@ def test_as_many_layers_as_fit(folder, offer, notices):
 
 def test_the_options(folder, offer, notices):
     assert llamapy.load(folder, device="cuda", gpu_layers=99).gpu_layers == LAYERS
-    assert llamapy.load(folder, device="cuda").engine.cache.limit == 32768 // 32
+    assert llamapy.load(folder, device="cuda").engine.cache.groups[0].limit == 32768 // 32
     assert llamapy.load(folder, device="cuda", cache_memory=200_000).context == 160
     ways = {}, {"device": "cuda"}, {"device": "cuda", "speculate": True}, {"device": "cuda", "draft": folder}
     assert [llamapy.load(folder, **way).speculate for way in ways] == [True, False, True, True]

@@ -23,7 +23,7 @@ def cold(model, prompt, **options):
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
-@pytest.mark.parametrize("source", ["tiny", "tiny_window", "smollm"])
+@pytest.mark.parametrize("source", ["tiny", "tiny_window", "tiny_mixed", "smollm"])
 def test_the_same_tokens_alone_batched_reused_evicted_and_restored(request, tmp_path, source, temperature):
     quantize = "q8_0" if source == "smollm" else None
     model = load_with_pages(request.getfixturevalue(source), 40, quantize=quantize)
@@ -85,7 +85,7 @@ def test_by_default_idle_pages_are_bounded(tiny):
     model = llamapy.load(tiny)
     for seed in range(40):
         model.generate(random_tokens(640, seed=seed), 1)
-    assert len(model._engine.cache.ref_counts) <= 8192 // 32 + 21
+    assert len(model._engine.cache.groups[0].ref_counts) <= 8192 // 32 + 21
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -162,7 +162,7 @@ def test_ctrl_c_anywhere_in_the_bookkeeping_leaves_nothing_wrong(tiny):
     model, prefix = load_with_pages(tiny, 6, threads=1), random_tokens(40)
     prompts, options = [[*prefix, 1], [*prefix, 2, 3], random_tokens(90, seed=1)], SEEDED | {"max_tokens": 8}
     expected = [cold(model, prompt, **options) for prompt in prompts]
-    files = {"batch", "pages", "prefix_index", "scheduler", "kv_memory", "step", "request"}
+    files = {"batch", "cache", "group", "prefix_index", "scheduler", "kv_memory", "step", "request"}
 
     def interrupt(frame, event, argument):
         if Path(frame.f_code.co_filename).stem in files and frame.f_code.co_name != "cancel":

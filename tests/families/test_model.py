@@ -1,15 +1,13 @@
 """The forward pass against `transformers`, and against itself however the work is cut."""
 
-import itertools
 import json
 import random
 
 import numpy as np
 import pytest
-from support import FAMILIES, build_hf_model, edit_json, mean_kl, random_tokens, reference_logits
+from support import FAMILIES, build_hf_model, edit_json, in_pieces, mean_kl, random_tokens, reference_logits
 
 import llamapy
-from llamapy import Entry
 from llamapy.formats.targets import DTYPES
 from llamapy.graph.rope_scaling import LLAMA3_TURNS, RopeScaling
 from llamapy.model import RopeConfig
@@ -18,17 +16,6 @@ from llamapy.model import RopeConfig
 def load_as(source, dtype, folder, **options):
     llamapy.export(source, folder / f"{dtype}.bin", dtype)
     return llamapy.load(folder / f"{dtype}.bin", **options)
-
-
-def in_pieces(model, tokens, sizes, neighbour=()):
-    """Logits from steps of the given sizes, each shared with a token of another sequence."""
-    rows, neighbour = [], enumerate(neighbour)
-    model.cache.clear()
-    while len(rows) < len(tokens):
-        positions = range(len(rows), len(tokens))[: next(sizes)]
-        other = [Entry(token, position, 2, False) for position, token in itertools.islice(neighbour, 1)]
-        rows += list(model.cache.decode(other + [Entry(tokens[p], p, 1, True) for p in positions]))
-    return np.array(rows)
 
 
 @pytest.mark.parametrize(
@@ -98,14 +85,6 @@ def test_qwen_s_window_counts_only_when_it_is_turned_on(tmp_path):
         layer_types=None,
     )
     assert llamapy.load(folder).config.sliding_window is None
-
-
-@pytest.mark.parametrize("family", ["mistral", "qwen2", "qwen3"])
-def test_the_families_keep_the_same_bits(tmp_path, family):
-    model = llamapy.load(build_hf_model(tmp_path, **FAMILIES[family]), threads=2, quantize="q8_0")
-    tokens = random_tokens(600)
-    for size in 1, 7:
-        np.testing.assert_array_equal(in_pieces(model, tokens, iter([size] * 600)), model.logits(tokens))
 
 
 @pytest.mark.parametrize(

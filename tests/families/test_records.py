@@ -1,6 +1,6 @@
 """One record and one line of the table are all that a family needs, if it has no new operation."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -8,72 +8,47 @@ from support import build_hf_model, edit_json, random_tokens, reference_logits
 
 import llamapy
 from llamapy.families import FAMILIES, Family
-from llamapy.model import Config, RopeConfig
+from llamapy.model import Config, Layer
 
 
 @dataclass(frozen=True)
-class SkippingConfig(Config):
-    rope_skip: int = 4
+class LeaningConfig(Config):
+    lean: float = 1.0
 
 
-class NoRope(RopeConfig):
-    def frequencies(self):
-        return np.zeros(self.head_size // 2, np.float32)
+class LeaningLayer(Layer):
+    def qkv(self, ops, h):
+        q, k, v = super().qkv(ops, h)
+        return ops.scale(q, self.config.model.lean * self.config.head_size**0.5), k, v
 
 
-class Skipping(Family):
-    """Every n-th layer has no RoPE. `transformers` has such a model to compare with."""
+class Leaning(Family):
+    """Granite with only one of its multipliers, so that `transformers` has a model to compare with."""
 
-    name, gguf_name, hf_class, extras = "smollm3", "smollm3", "SmolLM3ForCausalLM", "layers without RoPE"
-    config_type = SkippingConfig
-    hf_fields = Family.hf_fields | {"no_rope_layer_interval": "rope_skip"}
-    gguf_fields = Family.gguf_fields | {"rope.skip": "rope_skip"}
+    name, gguf_name, hf_class, extras = "granite", "leaning", "GraniteForCausalLM", "leaning"
+    config_type = LeaningConfig
+    hf_fields = Family.hf_fields | {"attention_multiplier": "lean"}
+    gguf_fields = Family.gguf_fields | {"lean": "lean"}
 
-    def layer_config(self, config, index):
-        layer = super().layer_config(config, index)
-        return layer if (index + 1) % config.rope_skip else replace(layer, rope=NoRope(2, config.head_size))
-
-    def write_hf(self, config):
-        return {"pad_token_id": None}
-
-
-class Alternating(Family):
-    """Only every other layer slides."""
-
-    name = "ministral"
-
-    def read_hf(self, settings):
-        return {"sliding_window": settings["sliding_window"]}
-
-    def layer_config(self, config, index):
-        return replace(super().layer_config(config, index), window=None if index else config.sliding_window)
+    def layer_type(self, config, index):
+        return LeaningLayer
 
 
 @pytest.mark.parametrize("device", ["cpu", "numpy"])
 def test_a_new_family_runs_from_every_format(tmp_path, monkeypatch, device):
-    monkeypatch.setitem(FAMILIES, "smollm3", Skipping())
-    settings = {"num_hidden_layers": 3, "no_rope_layer_interval": 2, "pad_token_id": None}
-    source, tokens = build_hf_model(tmp_path / "source", family="SmolLM3", **settings), random_tokens(100)
-    expected = reference_logits(source, tokens)
+    monkeypatch.setitem(FAMILIES, "granite", Leaning())
+    source = build_hf_model(tmp_path / "source", family="Granite", attention_multiplier=0.5)
+    expected = reference_logits(source, tokens := random_tokens(100))
     for name, format in ("m.bin", "bin"), ("m.gguf", "gguf"), ("back", "hf"):
         llamapy.export(source, source := tmp_path / name, format=format)
         np.testing.assert_allclose(llamapy.load(source, device=device).logits(tokens), expected, atol=1e-3)
     np.testing.assert_allclose(reference_logits(source, tokens), expected, atol=1e-3)
-    with pytest.raises(llamapy.Error, match="layers without RoPE"):
+    with pytest.raises(llamapy.Error, match="leaning"):
         llamapy.export(source, tmp_path / "c.bin", format="llama2c-v0")
 
-    monkeypatch.delitem(FAMILIES, "smollm3")
-    with pytest.raises(llamapy.Error, match="the family 'smollm3' is unknown"):
+    monkeypatch.delitem(FAMILIES, "granite")
+    with pytest.raises(llamapy.Error, match="the family 'granite' is unknown"):
         llamapy.load(tmp_path / "m.bin")
-
-
-@pytest.mark.parametrize("device", ["cpu", "numpy"])
-def test_each_layer_has_its_own_window(tmp_path, monkeypatch, device):
-    monkeypatch.setitem(FAMILIES, "ministral", Alternating())
-    settings = {"sliding_window": 40, "layer_types": ["sliding_attention", "full_attention"], "head_dim": 12}
-    folder, tokens = build_hf_model(tmp_path, family="Ministral", **settings), random_tokens(400)
-    logits = llamapy.load(folder, device=device).logits(tokens)
-    np.testing.assert_allclose(logits, reference_logits(folder, tokens), atol=1e-3)
 
 
 @pytest.mark.parametrize("family", ["Mistral", "Qwen2", "Qwen3"])

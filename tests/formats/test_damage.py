@@ -172,3 +172,21 @@ def test_settings_of_the_wrong_kind(tmp_path, sources, llama_2, name):
         rewrite(victim, before + spoilt.ljust(room) + after)
         outcomes.add(runs(model, rng.choice(["bin", "gguf", "hf", "llama2c-v1"])))
     assert outcomes == {True, False}
+
+
+@pytest.mark.parametrize("family", ["smollm3", "qwen3 moe", "ministral3", "phi4 mini", "gemma4 e", "gpt-oss"])
+@pytest.mark.parametrize("format", ["hf", "bin"])
+def test_a_later_family_s_settings_of_the_wrong_kind(tmp_path, family, format):
+    llamapy.export(
+        build_hf_model(tmp_path / "source", **FAMILIES[family]), model := tmp_path / "m", format=format
+    )
+    victim, rng, outcomes = model / "config.json" if format == "hf" else model, random.Random(0), set()
+    whole = victim.read_bytes()
+    start, room = (0, len(whole)) if format == "hf" else (16, struct.unpack_from("<I", whole, 12)[0])
+    for _ in range(ROUNDS // 2):
+        content = json.loads(whole[start : start + room])
+        spoil(content.get("config", content), rng)
+        spoilt = json.dumps(content, separators=(",", ":")).encode()
+        rewrite(victim, whole[:start] + spoilt.ljust(room) + whole[start + room :])
+        outcomes.add(runs(model, rng.choice(["bin", "gguf", "hf"])))
+    assert False in outcomes

@@ -196,7 +196,7 @@ def test_a_bad_file_in_a_folder_is_named(folder, name):
         ({"num_key_value_heads": 4}, "evenly"),
         ({"vocab_size": "many"}, "vocab_size"),
         ({"head_dim": 13}, "needs an even one"),
-        ({"model_type": "mixtral"}, "model_type 'mixtral'"),
+        ({"model_type": "mamba"}, "model_type 'mamba'"),
         ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         (

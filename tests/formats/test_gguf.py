@@ -114,7 +114,8 @@ def test_every_tensor_has_the_kernel_of_its_own_type(tmp_path, wide_gguf):
     assert contents(tmp_path / "back.gguf") == contents(mixed)
     np.testing.assert_array_equal(llamapy.load(tmp_path / "m.bin", threads=3).logits(TOKENS), logits)
     llamapy.export(tmp_path / "m.bin", tmp_path / "hf", format="hf")
-    np.testing.assert_array_equal(llamapy.load(tmp_path / "hf").logits(TOKENS), floats.logits(TOKENS))
+    llamapy.export(tmp_path / "hf", tmp_path / "wide.bin", "f32")  # mxfp4 is bf16 there
+    np.testing.assert_array_equal(llamapy.load(tmp_path / "wide.bin").logits(TOKENS), floats.logits(TOKENS))
 
 
 def test_other_types_are_widened(tmp_path, wide_gguf, notices):
@@ -175,7 +176,7 @@ def test_a_tensor_past_4_gib(tmp_path, tiny_gguf):
         ({"general.architecture": "gemma2"}, "architecture 'gemma2' is not supported"),
         ({"general.architecture": "clip"}, "no language model.*clip"),
         ({"general.type": "adapter"}, "adapter"),
-        ({"llama.expert_count": 8}, "expert_count 8"),
+        ({"llama.expert_used_count": 8}, "expert_used_count 8"),
         ({"llama.rope.scaling.type": "longrope"}, "longrope"),
         ({"llama.rope.dimension_count": 6}, "dimension_count 6"),
         ({"llama.logit_scale": 2.0}, "'logit_scale' is not supported"),

@@ -28,6 +28,10 @@ def hub(tmp_path, monkeypatch):
             shutil.copy2(remote / name, cache / name)
         return cache
 
+    def read_bytes(_, path, start, end):
+        return (remote / path.removeprefix("owner/name/")).read_bytes()[start:end]
+
+    monkeypatch.setattr("llamapy.formats.hub.HfFileSystem.read_bytes", read_bytes)
     monkeypatch.setattr("llamapy.formats.hub.list_repo_files", names)
     monkeypatch.setattr("llamapy.formats.hub.snapshot_download", download)
     return remote, cache
@@ -53,13 +57,23 @@ def test_one_copy_of_the_weights_is_fetched(hub, tiny):
     assert llamapy.load("owner/name").config.dim == 72
 
 
-def test_another_family_is_refused_before_its_weights_are_fetched(hub, tiny):
+@pytest.mark.parametrize(("key", "value"), [("model_type", "gemma2"), ("hidden_act", "relu")])
+def test_what_cannot_run_is_refused_before_its_weights_are_fetched(hub, tiny, key, value):
     remote, cache = hub
     shutil.copytree(tiny, remote, dirs_exist_ok=True)
-    edit_json(remote / "config.json", model_type="gemma2")
-    with pytest.raises(Error, match="owner/name: model_type 'gemma2'"):
+    edit_json(remote / "config.json", **{key: value})
+    with pytest.raises(Error, match=f"owner/name: {key} '{value}'"):
         llamapy.load("owner/name")
     assert not (cache / "model.safetensors").exists()
+
+
+def test_so_is_a_gguf_file_of_another_architecture(hub, tiny_gguf):
+    remote, cache = hub
+    edit_gguf(tiny_gguf, remote / "m.gguf", {"general.architecture": "mamba"})
+    (remote / "mmproj-f16.gguf").touch()
+    with pytest.raises(Error, match="owner/name: the architecture 'mamba'"):
+        llamapy.load("owner/name")
+    assert not (cache / "m.gguf").exists()
 
 
 def test_gguf_files(hub, tiny_gguf):

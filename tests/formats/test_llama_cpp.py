@@ -7,7 +7,7 @@ import subprocess
 import numpy as np
 import pytest
 import tokenizers
-from support import AWKWARD, FAMILIES, build_hf_model, build_tuned_llama_2, edit_gguf, prose
+from support import AWKWARD, FAMILIES, PHI_4, YARN, build_hf_model, build_tuned_llama_2, edit_gguf, prose
 
 import llamapy
 from llamapy.formats.locate import open_tokenizer
@@ -48,10 +48,31 @@ def their_tokens(path, text):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_it_agrees_on_the_files_that_we_write(tmp_path, family):
-    llamapy.export(build_hf_model(tmp_path, **FAMILIES[family]), tmp_path / "m.gguf")
-    context = 64 if FAMILIES[family].get("sliding_window") else 256  # it ignores these families' window
+    settings = FAMILIES[family] | ({"rope_parameters": YARN} if family == "gpt-oss" else {})  # it truncates
+    llamapy.export(build_hf_model(tmp_path, **settings), tmp_path / "m.gguf")
+    ignores_the_window = settings.get("sliding_window") and not family.startswith(("gemma", "gpt-oss"))
+    context = 64 if ignores_the_window else 256
     ours = llamapy.load(tmp_path / "m.gguf").perplexity(TEXT, context, 4).perplexity
     assert ours == pytest.approx(their_perplexity(tmp_path / "m.gguf", context), rel=1e-4)
+
+
+def test_it_agrees_on_longrope_s_long_table(tmp_path):
+    llamapy.export(
+        build_hf_model(tmp_path, **PHI_4, original_max_position_embeddings=100), tmp_path / "m.gguf"
+    )
+    ours = llamapy.load(tmp_path / "m.gguf", context=256).perplexity(TEXT, 256, 4).perplexity
+    assert ours == pytest.approx(their_perplexity(tmp_path / "m.gguf", 256), rel=1e-4)
+
+
+def test_we_agree_on_the_mxfp4_that_it_makes(tmp_path):
+    settings = FAMILIES["gpt-oss"] | {"hidden_size": 96, "intermediate_size": 64, "head_dim": 32}
+    settings |= {"rope_parameters": YARN, "initializer_range": 0.1}
+    llamapy.export(build_hf_model(tmp_path, **settings), tmp_path / "f32.gguf")
+    run("llama-quantize", tmp_path / "f32.gguf", tmp_path / "m.gguf", "MXFP4_MOE")
+    model = llamapy.load(tmp_path / "m.gguf")
+    assert model.weights.layers[0].expert_w1.format.name == "mxfp4"
+    ours = model.perplexity(TEXT, 128, 4).perplexity
+    assert ours == pytest.approx(their_perplexity(tmp_path / "m.gguf", 128), rel=0.01)
 
 
 def test_it_reads_a_fine_tune_s_chat_prompt_as_the_source_does(tmp_path):
@@ -104,13 +125,15 @@ def unsplit(tmp_path_factory):
     return folder / "m.gguf"
 
 
-@pytest.mark.parametrize("split", ["llama-bpe", "qwen2", "smollm", "gpt-2", "smaug-bpe", "tekken"])
+@pytest.mark.parametrize("split", ["llama-bpe", "qwen2", "smollm", "gpt-2", "smaug-bpe", "tekken", "gpt-4o"])
 def test_words_are_split_as_it_splits_them(tmp_path, unsplit, split):
     keys = {"tokenizer.ggml.pre": split, "tokenizer.ggml.add_bos_token": None}
     path = edit_gguf(unsplit, tmp_path / "m.gguf", keys)
     tokenizer = open_tokenizer(path)
-    # Tekken's pattern goes by letter case, which llama.cpp knows only in ASCII. We keep the model's own.
-    text = TEXT + " ".join(text for text in AWKWARD[:-1] if split != "tekken" or "Ａ" not in text)
+    # Two patterns go by letter case, which llama.cpp knows only in ASCII. We keep the model's own.
+    text = TEXT + " ".join(
+        text for text in AWKWARD[:-1] if split not in ("tekken", "gpt-4o") or "Ａ" not in text
+    )
     assert tokenizer.encode(text, tokenizer.adds_bos) == their_tokens(path, text)
     assert tokenizer.vocabulary().split == split
 

@@ -16,7 +16,7 @@ from llamapy.cli import main
 from llamapy.convert.dtypes import matrix_of
 from llamapy.graph import Graph
 from llamapy.graph.nodes import Input, Matmul, PerStep, Tensor
-from llamapy.kv_cache.pages import lone_batch
+from llamapy.kv_cache.cache import lone_batch
 from llamapy.planner import plan_buffers
 from llamapy.quant.formats import F32, Q8_0
 from llamapy.quant.tiles import Matrix

@@ -107,7 +107,7 @@ class Lists:
 
 @pytest.mark.parametrize("seed", range(8))
 @pytest.mark.parametrize("pages", [9, 1000])
-@pytest.mark.parametrize("source", ["tiny", "tiny_window"])
+@pytest.mark.parametrize("source", ["tiny", "tiny_window", "tiny_mixed"])
 def test_random_operations_leak_nothing_and_keep_logits_exact(request, tmp_path, source, pages, seed):
     folder = request.getfixturevalue(source)
     fresh, model = llamapy.load(folder), load_with_pages(folder, pages, context=280)
@@ -208,3 +208,26 @@ def test_bad_batches(tiny, batch, message):
     with pytest.raises(Error, match=message):
         cache.decode(batch)
     assert (cache.sequences(), cache.tokens(0)) == ([0], [1, 2, 3])
+
+
+def test_sliding_layers_keep_only_their_window_beside_full_ones(tmp_path):
+    folder = build_hf_model(tmp_path, **FAMILIES["gemma3"], max_position_embeddings=9000)
+    plenty, tokens = llamapy.load(folder), random_tokens(8000)
+    model = load_with_pages(folder, 145)  # as much as 4,640 tokens would take, if every layer kept them all
+    assert model.context > 8000
+    model.cache.assign(0, tokens[:-1])
+    (sequence,) = model.engine.cache.sequences
+    assert [len(table.held) for table in sequence.tables.values()] == [250, 3]
+    plenty.cache.assign(0, tokens[:-1])
+    logits = [one.cache.decode(entries(tokens[-1:], 0, 7999)) for one in (model, plenty)]
+    np.testing.assert_array_equal(*logits)
+
+
+def test_a_shift_turns_each_kind_of_layer_by_its_own_rope(tiny_mixed):
+    """RoPE sees only distances, so moving a whole text changes nothing."""
+    model, tokens = llamapy.load(tiny_mixed), random_tokens(50)
+    model.cache.assign(0, tokens[:-1])
+    model.cache.shift(0, 300)
+    np.testing.assert_allclose(
+        model.cache.decode(entries(tokens[-1:], 0, 349))[0], model.logits(tokens)[-1], atol=1e-3
+    )

@@ -175,11 +175,16 @@ function describeCell(row, column) {
 
 // Predictions
 
-function showPredictions() {
+function nearbyPositions(title) {
   const first = Math.max(0, chosen.position + 1 - PREDICTION_COLUMNS);
   const positions = [...tokens.keys()].slice(first, first + PREDICTION_COLUMNS);
-  const header = element("tr", {}, element("th", {}, "after"), ...positions.map((at) => element("th", {}, piece(tokens[at]))));
+  const header = element("tr", {}, element("th", {}, title), ...positions.map((at) => element("th", {}, piece(tokens[at]))));
   markOnly(header, chosen.position - first + 1);
+  return [positions, header];
+}
+
+function showPredictions() {
+  const [positions, header] = nearbyPositions("after");
   const rows = facts.predictions.map((choices, layer) => {
     const cells = positions.map((at) => {
       const [token, probability] = choices[at];
@@ -201,12 +206,25 @@ function showCandidates() {
   );
 }
 
+function showExperts() {
+  const [positions, header] = nearbyPositions("token");
+  const rows = facts.experts.map(({ layer, chosen: numbers, weights }) => {
+    const expert = (at, rank) =>
+      shade(element("span", { className: "expert", title: percent(weights[at][rank]) }, String(numbers[at][rank])), weights[at][rank]);
+    const cells = positions.map((at) => cell(...numbers[at].map((_, rank) => expert(at, rank))));
+    return element("tr", {}, element("th", {}, `layer ${layer}`), ...cells);
+  });
+  byId("experts").replaceChildren(header, ...rows);
+  byId("experts-section").hidden = !rows.length;
+}
+
 function choosePosition(position) {
   chosen.position = byId("position").value = byId("position-number").value = position;
   markOnly(byId("tokens"), position);
   showAttended();
   showPredictions();
   showCandidates();
+  showExperts();
 }
 
 // Putting it together

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from ...backends import reference
+from ...backends import reference_extended as reference
 from ...errors import Error
-from ...graph.nodes import Node
+from ...graph.nodes import Attends, Node, Route
 from ...progress import Progress, printable
 from ...sampling.logprobs import Logprob, log_softmax
 from ...tokenizer import Tokenizer
@@ -25,14 +25,23 @@ type Choice = tuple[int, float]  # a token and its probability
 def trace_facts(trace: Trace, tokenizer: Tokenizer, progress: Progress) -> dict[str, Any]:
     nodes, tokens, known = trace.nodes, trace.tokens, tokenizer.vocab_size
     source, lines = _source(nodes)
-    operations, attention, predictions = described(nodes), [], []
+    operations, attention, experts, predictions = described(nodes), [], [], []
     for index, (node, values) in enumerate(trace):
         low, high = float(values.min()), float(values.max())
         if not np.isfinite([low, high]).all():
             raise Error(f"{node.name} computed NaN or infinity: the weights are damaged; get the file again")
         last_row = base64.b64encode(values[-1].astype("<f4").tobytes()).decode()
         operations[index] |= {"line": lines[index], "low": low, "high": high, "last_row": last_row}
-        if node.operation == "attention":
+        if isinstance(node, Route):
+            chosen, weights = np.hsplit(values.astype(float), 2)
+            experts.append(
+                {
+                    "layer": node.layer,
+                    "chosen": chosen.astype(int).tolist(),
+                    "weights": weights.round(3).tolist(),
+                }
+            )
+        if isinstance(node, Attends):
             attention.append(_packed(trace.attention_weights()))
         if node.layer is not None and nodes[index + 1].layer != node.layer:
             predictions.append([_likeliest(row, 1)[0] for row in trace.predict(values)[:, :known]])
@@ -49,6 +58,7 @@ def trace_facts(trace: Trace, tokenizer: Tokenizer, progress: Progress) -> dict[
         "formulas": {node.operation: inspect.getsource(getattr(reference, node.operation)) for node in nodes},
         "operations": operations,
         "attention": attention,  # by layer
+        "experts": experts,  # by layer that has some, position and rank
         "predictions": predictions,  # by layer and position
         "candidates": candidates,  # by position
     }

@@ -51,6 +51,17 @@ class Tiles(NamedTuple):
     blocks: int  # in each tile
 
 
+class ExpertProducts(NamedTuple):
+    """One matrix of every expert."""
+
+    arguments: Ints  # (experts, argument_words): those of `matmul`, for each expert
+    argument_words: int
+    experts: int
+    tiles: int  # of each
+    tokens_at_once: int
+    jobs: int
+
+
 class PlainInt4(NamedTuple):
     """Weights row by row, for the ladder's scalar rungs."""
 

@@ -10,7 +10,7 @@ import numpy as np
 from ...graph import Graph
 from ...graph.nodes import Input, Node, Tensor
 from ...kv_cache import Batch, KVCache
-from ...kv_cache.pages import lone_batch
+from ...kv_cache.cache import lone_batch
 from ...sampling.draw import Draw
 from ..fusing import count_readers, fuse_additions
 from .adapting import in_kernel_steps
@@ -43,7 +43,7 @@ class CpuBackend:
     ) -> None:
         nodes = [node for split in splits for node in split]
         self._step = StepMemory(batch, kv_cache, nodes)
-        program = Program(nodes, self._step)
+        program = Program(nodes, self._step, threads)
         ends = [program.ends[split[-1].output] for split in splits]
         programs = [program.calls[start:stop] for start, stop in pairwise([0, *ends])]
         scratch, self._sampling, self._last = program.scratch_floats, len(programs), nodes[-1].output
@@ -53,7 +53,7 @@ class CpuBackend:
             scratch = max(scratch, self._draws.scratch_floats)
         self._team = ThreadTeam(programs, threads, scratch)
         self._views = cache(lambda x: program.array(x)[:, : x.width])
-        self.kv_memory, self.fill, self.run_split = self._step.kv_memory, self._step.fill, self._team.run
+        self.kv_memories, self.fill, self.run_split = self._step.kv_memories, self._step.fill, self._team.run
 
     @classmethod
     def for_inputs(cls, graph: Graph, result: Tensor, threads: int = 1) -> CpuBackend:

@@ -21,7 +21,7 @@ from .kernels.language import ENTRY, I64, from_words, inline, numba_type
 from .target import current_target
 
 RAISED = "a_kernel_can_raise"
-C_LIBRARY = {"cosf", "sinf"}  # all that kernels may call, besides LLVM's intrinsics
+C_LIBRARY = {"cosf", "logf", "sinf"}  # all that kernels may call, besides LLVM's intrinsics
 
 
 def compile_module(functions: list[Callable[..., Any]], scalar: bool = False) -> llvm.ModuleRef:

@@ -7,20 +7,19 @@ from functools import cache
 import numpy as np
 
 from ...graph.nodes import Node
-from ...kv_cache import CacheLayer, KVCache
-from ...kv_cache.pages import NO_PAGE
+from ...kv_cache import NO_PAGE, CacheLayer, PageGroup, Sequence
 from ...quant.formats import padded
 from ..kv_memory import KVMemory, head_elements, page_bytes
 from .abi import MAX_CACHED, Heads
 from .target import current_target
 
 
-def in_whole_groups(pages: int) -> int:
-    return pages - pages % _pages_per_group(pages)
+def in_whole_slabs(pages: int) -> int:
+    return pages - pages % _pages_per_slab(pages)
 
 
-def _pages_per_group(limit: int) -> int:
-    """Pages are allocated in groups, so that attention reads long runs. A small cache gets small groups."""
+def _pages_per_slab(limit: int) -> int:
+    """Pages are allocated in slabs, so that attention reads long runs. A small cache gets small slabs."""
     return min(max(limit // 32, 1), 8)
 
 
@@ -41,11 +40,11 @@ def _table(precision: str) -> np.ndarray:
 
 
 class CpuKVMemory(KVMemory):
-    """Pages lie in groups: (layer, KV head, page, keys and values)."""
+    """Pages lie in slabs: (layer, KV head, page, keys and values)."""
 
-    def __init__(self, cache: KVCache, nodes: list[Node]) -> None:
-        super().__init__(cache, nodes)
-        self._together = _pages_per_group(cache.limit)
+    def __init__(self, group: PageGroup, nodes: list[Node]) -> None:
+        super().__init__(group, nodes)
+        self._together = _pages_per_slab(group.limit)
         self._pages: list[np.ndarray] = []  # each (layer, KV head, keys and values)
         self._addresses = {NO_PAGE: 0}
         in_bf16 = self._layer.allows_bf16 and current_target().multiplies_bf16
@@ -57,12 +56,13 @@ class CpuKVMemory(KVMemory):
         offset = self.layers.index(layer) * layer.kv_heads * stride
         return Heads(layer.kv_heads, group, size, padded(size), size**-0.5, window, offset, stride)
 
-    def addresses(self, pages: list[int]) -> array[int]:
+    def addresses(self, sequence: Sequence) -> array[int]:
+        pages = sequence.tables[self.group.number].pages
         return array("q", map(self._addresses.__getitem__, pages) if self.layers else ())
 
     def grow(self) -> None:
         """Get memory for the pages that the cache has added. It is safe to repeat after Ctrl-C."""
-        while self.layers and len(self._pages) < len(self._cache.ref_counts):
+        while self.layers and len(self._pages) < len(self.group.ref_counts):
             # Not NumPy's zeros, which ask for huge pages. A virtual machine may be slow to provide those,
             # which took a sixth of the time to read a prompt, and attention gains only 1% from them.
             zeros = mmap.mmap(-1, self._together * page_bytes(self.layers), access=mmap.ACCESS_COPY)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...graph import Graph
-from ...kv_cache.pages import lone_batch
+from ...kv_cache.cache import lone_batch
 from ...quant.formats import BLOCK, Q4_0
 from ...quant.tiles import Matrix, tile
 from .abi import ACTIVATION_SCALE, PlainInt4, PlainInt8, activation_words

@@ -9,18 +9,41 @@ from typing import Any
 import numpy as np
 
 from ...errors import Error
-from ...graph.nodes import Embed, Input, Matmul, Node, PerStep, Tensor
+from ...graph.nodes import (
+    ClampedSwiglu,
+    Columns,
+    Embed,
+    Geglu,
+    Input,
+    Matmul,
+    Node,
+    PerStep,
+    Route,
+    Scale,
+    ScaleByPosition,
+    Softcap,
+    Tensor,
+    Unpair,
+)
 from ...planner import plan_buffers
 from ...quant.formats import BLOCK, aligned_zeros, padded, padded_floats
 from ...quant.tiles import Matrix
 from ..interface import Receive, Send
-from .abi import Rows, Tiles, attention_scratch, matmul_scratch
-from .adapting import Attend, Combine, NarrowActivations
-from .step import StepMemory
+from ..kv_memory import holder
+from .abi import ExpertProducts, Rows, Tiles, attention_scratch, matmul_scratch, words
+from .adapting import Attend, Combine, ExpertMatmul, NarrowActivations, SortChoices, Spread, WeightedSum
+from .step import PIECES, SPANS, StepMemory
 
 ROWS_PER_JOB = 8  # for the operations that treat each token on its own
 ACTIVATION_BYTES_PER_JOB = 256 << 10  # a matmul job's tokens should stay in the L2 cache
 WHOLE_TILES = 24  # tokens: a multiple of every register tile
+EXPERT_JOBS_PER_THREAD = 16  # so that one that falls behind can be helped
+
+# The kernels that LLaMA does not need are compiled apart from the `common` ones.
+_LIBRARIES: dict[type[Node], str] = {NarrowActivations: "bf16", Spread: "experts", WeightedSum: "experts"}
+_LIBRARIES |= dict.fromkeys(
+    [Scale, ScaleByPosition, Softcap, Geglu, ClampedSwiglu, Columns, Unpair], "extended"
+)
 
 
 @dataclass
@@ -35,6 +58,7 @@ class Call:
     parts: np.ndarray
     waits: bool = True
     next_tiles: tuple[Any, int, int] = (0, 0, 0)
+    inner: Call | None = None  # a kernel that this one calls. Its address goes before the other arguments
 
 
 @cache
@@ -45,8 +69,8 @@ def constant(count: int) -> np.ndarray:
 class Program:
     """The calls that compute some nodes from `adapting.py`, and the arena that their tensors live in."""
 
-    def __init__(self, nodes: list[Node], step: StepMemory) -> None:
-        self._step, self._plan = step, plan_buffers(nodes)
+    def __init__(self, nodes: list[Node], step: StepMemory, threads: int = 1) -> None:
+        self._step, self._plan, self._threads = step, plan_buffers(nodes), threads
         self._arena = aligned_zeros(self._plan.size * step.capacity * 4).view(np.float32)
         self.calls: list[Call] = []
         self.ends: dict[Tensor, int] = {}  # after how many calls each tensor is ready
@@ -66,22 +90,24 @@ class Program:
             reading, writing = (reads, writes) if first.waits else (reading + reads, writing + writes)
             self.calls += [first, *others]
             self.ends[node.output] = len(self.calls)
-        for call, following in pairwise(call for call in self.calls if call.kernel == "matmul"):
-            tiles, count = following.arguments[2].data, int(following.parts[0])
-            call.next_tiles = tiles, count, len(tiles) // count
+        for call, following in pairwise(call for call in self.calls if call.kernel.endswith("matmul")):
+            if following.kernel == "matmul":  # which experts come next is not known yet
+                tiles, count = following.arguments[2].data, int(following.parts[0])
+                call.next_tiles = tiles, count, len(tiles) // count
 
     def array(self, tensor: Tensor) -> np.ndarray:
-        """(capacity, padded width)"""
+        """(capacity * repeats, padded width)"""
         if tensor in self._received:
             return self._received[tensor]
         place, capacity = self._plan.places[tensor], self._step.capacity
-        return self._arena[place.start * capacity : place.stop * capacity].reshape(capacity, -1)
+        return self._arena[place.start * capacity : place.stop * capacity].reshape(
+            capacity * tensor.repeats, -1
+        )
 
     def _lower(self, node: Node) -> Iterator[Call]:
         """Unless a case says otherwise, a kernel takes the output, and then the operands in their order."""
         step, rows = self._step, self._step.rows(node.output)
         out, operands = self._argument(node.output), {n: self._argument(x) for n, x in node.operands.items()}
-        attention = f"attention-{step.kv_memory.precision}"
 
         def by_rows(library: str, kernel: str, *arguments: Any) -> Call:
             return Call(library, kernel, arguments, rows, ROWS_PER_JOB, constant(1))
@@ -93,29 +119,61 @@ class Program:
                 yield by_rows("common", "copy", out, Rows(values, out.width, out.width))
             case Send(x=x):
                 yield by_rows("common", "copy", Rows(node.rows, x.width, padded(x.width)), operands["x"])
-            case Matmul(x=x, weight=weight, bias=bias):
-                if isinstance(bias, np.ndarray):  # with a stride of 0, every token adds the same row
-                    operands["bias"] = Rows(operands["bias"], len(bias), 0)
-                tokens_per_job = padded(max(1, ACTIVATION_BYTES_PER_JOB // (4 * x.width)), WHOLE_TILES)
-                self.scratch_floats = max(self.scratch_floats, matmul_scratch(weight.shape[1]))
-                library, tiles = f"matmul-{weight.format.name}", constant(padded(weight.shape[0]) // BLOCK)
-                yield Call(library, "matmul", (out, *operands.values()), rows, tokens_per_job, tiles)
+            case Matmul():
+                yield self._matmul(node)
             case Embed(table=table):
                 yield by_rows(f"matmul-{table.format.name}", "embed", out, *operands.values())
-            case Attend(cache=cache):
-                heads, spans = step.kv_memory.heads(cache, node.q.width), step.span_count
-                self.scratch_floats = max(self.scratch_floats, attention_scratch(heads))
-                storing = operands["k"], operands["v"], heads, step.arrays
-                yield Call(attention, "store_kv", storing, spans, 1, constant(cache.kv_heads))
-                attending = out, operands["q"], heads, step.arrays
-                yield Call(attention, "attend", attending, spans, 1, step.attention_parts)
-            case Combine(cache=cache):
-                heads = step.kv_memory.heads(cache, out.width)
-                yield by_rows(attention, "combine", out, operands["partials"], heads, step.arrays)
-            case NarrowActivations():
-                yield by_rows("bf16", node.operation, out, *operands.values())
+            case Attend(cache=cache) | Combine(cache=cache):
+                memory = holder(step.kv_memories, cache)
+                library, batch = f"attention-{memory.precision}", step.arrays[memory.group.number]
+                if isinstance(node, Combine):
+                    inputs = operands["partials"], _one_row(node.sinks)
+                    yield by_rows(library, "combine", out, *inputs, memory.heads(cache, out.width), batch)
+                    return
+                heads, spans = memory.heads(cache, node.q.width), step.count(SPANS)
+                self._needs_scratch(attention_scratch(heads))
+                if node.k:
+                    storing = operands["k"], operands["v"], heads, batch
+                    yield Call(library, "store_kv", storing, spans, 1, constant(cache.kv_heads))
+                parts = step.count(PIECES, cache.kv_heads)
+                yield Call(library, "attend", (out, operands["q"], heads, batch), spans, 1, parts)
+            case Route(logits=logits, count=count, normalize=normalize, scales=scales):
+                self._needs_scratch(padded(logits.width))  # `sort_choices` needs as much
+                yield by_rows("experts", "route", out, operands["logits"], count, normalize, _one_row(scales))
+            case SortChoices():
+                yield Call(
+                    "experts", node.operation, (out, *operands.values()), rows, step.capacity, constant(1)
+                )
+            case ExpertMatmul():
+                yield self._expert_matmul(node)
             case _:
-                yield by_rows("common", node.operation, out, *operands.values())
+                yield by_rows(_LIBRARIES.get(type(node), "common"), node.operation, out, *operands.values())
+
+    def _matmul(self, node: Matmul | ExpertMatmul) -> Call:
+        x, weight, (*_, outputs, inputs) = node.x, node.weight, node.weight.shape
+        addend = self._argument(node.bias) if isinstance(node.bias, Tensor) else _one_row(node.bias, outputs)
+        arguments = *map(self._argument, (node.output, x, weight)), addend
+        tokens_per_job = padded(max(1, ACTIVATION_BYTES_PER_JOB // (4 * x.width)), WHOLE_TILES)
+        self._needs_scratch(matmul_scratch(inputs))
+        rows, tiles = self._step.rows(node.output), constant(padded(outputs) // BLOCK)
+        return Call(f"matmul-{weight.format.name}", "matmul", arguments, rows, tokens_per_job, tiles)
+
+    def _expert_matmul(self, node: ExpertMatmul) -> Call:
+        """Each expert gets the arguments of the first, with its own weights and bias."""
+        first, (experts, outputs, _) = self._matmul(node), node.weight.shape
+        _, _, tiles, bias = first.arguments
+        own_bytes, own_bias = len(tiles.data) // experts, 4 * padded(outputs) * bool(bias.width)
+        steps = Rows(0, 0, 0), Rows(0, 0, 0), Tiles(own_bytes, 0), Rows(own_bias, 0, 0)
+        start, step = (np.frombuffer(words(x), np.int64) for x in (first.arguments, steps))
+        table, jobs = start + np.arange(experts)[:, None] * step, EXPERT_JOBS_PER_THREAD * self._threads
+        products = ExpertProducts(table, len(start), experts, int(first.parts[0]), first.rows_per_job, jobs)
+        arguments, rows = (self._argument(node.sorting), products), self._step.rows(node.sorting)
+        return Call(
+            "experts", node.operation, arguments, rows, self._step.capacity, constant(jobs), inner=first
+        )
+
+    def _needs_scratch(self, floats: int) -> None:
+        self.scratch_floats = max(self.scratch_floats, floats)
 
     def _argument(self, operand: Any) -> Any:
         """An operand as kernels take it."""
@@ -125,12 +183,20 @@ class Program:
             case None:
                 return Rows(0, 0, 0)
             case Matrix():
-                return Tiles(operand.data, -(-operand.shape[1] // operand.format.columns))
+                return Tiles(operand.data, -(-operand.shape[-1] // operand.format.columns))
             case np.ndarray() if operand.ndim == 1:
                 return padded_floats(operand)
             case PerStep():
-                return getattr(self._step.arrays, operand.name)
+                return getattr(self._step.arrays[0], operand.name)
         return operand
+
+
+def _one_row(vector: np.ndarray | None, width: int = 0) -> Rows:
+    """With a stride of 0, every token reads the same row. Further rows of that width may follow it."""
+    if vector is None:
+        return Rows(0, 0, 0)
+    rows = vector.reshape(-1, width or len(vector))
+    return Rows(padded_floats(rows), rows.shape[1], 0)
 
 
 def _overlap(these: list[range], those: list[range]) -> bool:

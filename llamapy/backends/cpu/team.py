@@ -24,15 +24,18 @@ class ThreadTeam:
     def __init__(self, programs: list[list[Call]], threads: int, scratch_floats: int) -> None:
         calls, self._chosen = [call for program in programs for call in program], np.zeros(2, np.int64)
         self._bounds = list(pairwise(accumulate(map(len, programs), initial=0)))
-        libraries = load_libraries("threads", *sorted({call.library for call in calls}))
+        libraries = load_libraries("threads", *sorted({x.library for c in calls for x in (c, c.inner) if x}))
+
+        def address(call: Call) -> int:
+            return libraries[call.library].address(call.kernel)
+
         # All arguments in one array: a step's weights flush the caches, and a stream is quickly read again.
-        packed = [words(call.arguments) for call in calls]
+        packed = [words([address(c.inner), c.arguments] if c.inner else c.arguments) for c in calls]
         arguments = np.frombuffer(b"".join(packed), np.uint8)
         addresses = accumulate(map(len, packed), initial=arguments.ctypes.data)
-        kernels = [libraries[call.library].address(call.kernel) for call in calls]
         instructions = words(
-            Instruction(kernel, address, c.rows, c.rows_per_job, c.parts, c.waits, *c.next_tiles)
-            for c, kernel, address in zip(calls, kernels, addresses, strict=False)
+            Instruction(address(c), own, c.rows, c.rows_per_job, c.parts, c.waits, *c.next_tiles)
+            for c, own in zip(calls, addresses, strict=False)
         )
         scratch_stride = padded(scratch_floats)
         scratch = aligned_zeros(threads * scratch_stride * 4)

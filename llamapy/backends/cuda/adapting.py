@@ -20,11 +20,11 @@ def fuse_ropes(nodes: list[Node], readers: Counter[Tensor]) -> list[Node]:
     ropes = {node.output: node for node in nodes if isinstance(node, Rope) and readers[node.output] == 1}
     fused, spared = [], set[Node]()
     for node in nodes:
-        if isinstance(node, Attention) and (q := ropes.get(node.q)) and (k := ropes.get(node.k)):
+        if type(node) is Attention and (q := ropes.get(node.q)) and (k := ropes.get(node.k)):
             turns = q.rotations
             if turns is k.rotations and turns.width == node.cache.head_size:
                 spared |= {q, k}
-                operands = q.x, k.x, node.v, node.cache, turns
+                operands = q.x, node.cache, k.x, node.v, turns
                 node = RopeAttention(node.output, *operands, name=node.name, layer=node.layer)
         fused.append(node)
     return [node for node in fused if node not in spared]

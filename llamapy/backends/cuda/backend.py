@@ -10,7 +10,7 @@ from numba import cuda
 from numba.cuda.cudadrv.driver import CudaAPIError
 
 from ...errors import Error
-from ...graph.nodes import Attention, Input, Node, Tensor
+from ...graph.nodes import Attends, Input, Node, Tensor
 from ...kv_cache import Batch, KVCache
 from ...quant.formats import padded_floats
 from ...quant.tiles import Matrix
@@ -43,8 +43,8 @@ class Gpu:
         return primitives.free_bytes()
 
     def supports(self, node: Node) -> bool:
-        if isinstance(node, Attention):
-            return node.cache.head_size <= MAX_HEAD_SIZE
+        if isinstance(node, Attends) and node.cache.head_size > MAX_HEAD_SIZE:
+            return False
         formats = {x.format for x in node.weights if isinstance(x, Matrix)}
         return type(node) in OPERATIONS and formats <= set(FORMATS)
 
@@ -67,8 +67,8 @@ class CudaBackend:
         self._workspace = cuda.device_array(CUBLAS_BYTES, np.uint8, stream=self._stream)
         self._cleanup = ExitStack()
         self._gemm = self._cleanup.enter_context(primitives.matrix_products(self._stream, self._workspace))
-        self._step = StepMemory(batch, self._stream)
-        self.kv_memory = CudaKVMemory(kv_cache, nodes, self._stream)
+        self._step = StepMemory(batch, len(kv_cache.groups), self._stream)
+        self.kv_memories = [CudaKVMemory(group, nodes, self._stream) for group in kv_cache.groups]
         self._memory: Memory | None = Memory(nodes, self._step.capacity, self._stream)
         self._stream.synchronize()
         self._copies = [[x for x in split if isinstance(x, COPIES)] for split in splits]
@@ -100,7 +100,7 @@ class CudaBackend:
         key = index, rounded_up(self._step.tokens), rounded_up(self._step.wanted)
         if key in self._replays:
             return self._replays[key]()
-        lowering = Lowering(memory, self.kv_memory, self._step, self._stream, self._gemm)
+        lowering = Lowering(memory, self.kv_memories, self._step, self._stream, self._gemm)
         launches = list(lowering.launches(self._splits[index]))
 
         def launch_all() -> None:
@@ -115,5 +115,7 @@ class CudaBackend:
         cuda.current_context()
         self._stream.synchronize()
         self._cleanup.close()
-        self._replays, self._memory, self.kv_memory.pool, self._workspace = {}, None, None, None
+        self._replays, self._memory, self._workspace = {}, None, None
+        for memory in self.kv_memories:
+            memory.pool = None
         primitives.free_bytes()

@@ -6,14 +6,14 @@ import numpy as np
 from numba import cuda
 
 from ...graph.nodes import Node
-from ...kv_cache import KVCache
+from ...kv_cache import PageGroup
 from ..kv_memory import KVMemory, head_elements
 
 
 class CudaKVMemory(KVMemory):
-    def __init__(self, cache: KVCache, nodes: list[Node], stream: Any) -> None:
-        super().__init__(cache, nodes)
-        shape = cache.limit, len(self.layers), self._layer.kv_heads, head_elements(self._layer)
+    def __init__(self, group: PageGroup, nodes: list[Node], stream: Any) -> None:
+        super().__init__(group, nodes)
+        shape = group.limit, len(self.layers), self._layer.kv_heads, head_elements(self._layer)
         self._stream = stream
         self.pool: Any = cuda.device_array(shape, self.dtype, stream=stream) if self.layers else None
 

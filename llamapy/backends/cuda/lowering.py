@@ -8,8 +8,10 @@ import numpy as np
 
 from ...graph.nodes import (
     Add,
+    Attends,
     Attention,
     Embed,
+    Geglu,
     Input,
     KeepWanted,
     Matmul,
@@ -17,11 +19,15 @@ from ...graph.nodes import (
     Rmsnorm,
     Rope,
     Rotations,
+    Scale,
+    SharedAttention,
+    Softcap,
     Swiglu,
     Tensor,
 )
 from ...quant.formats import BLOCK, F32, padded
 from ..interface import Receive, Send
+from ..kv_memory import holder
 from .adapting import RopeAttention, in_launch_groups
 from .kernels import attention, matmul, operators, weights
 from .kernels.warps import MAX_THREADS, WARP, Rounded
@@ -32,6 +38,7 @@ from .step import StepMemory, rounded_up
 type Launch = Callable[[], None]
 
 OPERATIONS = {Input, Embed, Rmsnorm, Matmul, Add, Swiglu, Rotations, Rope, Attention, KeepWanted}
+OPERATIONS |= {Scale, Softcap, Geglu, SharedAttention}
 COPIES = Input, Receive, Send  # which the back end makes, before the launches and after them
 
 TOKENS_PER_BLOCK = 8  # of a matmul: they share each load of weights
@@ -43,7 +50,12 @@ class Lowering:
     """For batches of about the size that `step` now has."""
 
     def __init__(
-        self, memory: Memory, pages: CudaKVMemory, step: StepMemory, stream: Any, gemm: Callable[..., None]
+        self,
+        memory: Memory,
+        pages: list[CudaKVMemory],
+        step: StepMemory,
+        stream: Any,
+        gemm: Callable[..., None],
     ) -> None:
         self._memory, self._pages, self._step, self._stream, self._gemm = memory, pages, step, stream, gemm
         self._rounded: Tensor | None = None  # whose int8 codes `memory.rounded` holds by now
@@ -58,7 +70,7 @@ class Lowering:
                 yield from self._lower(group[0], following=groups[min(index + 1, len(groups) - 1)][0])
 
     def _lower(self, node: Node, following: Node) -> Iterator[Launch]:
-        memory, step, width = self._memory, self._step.arrays, node.output.width
+        memory, step, width = self._memory, self._step.arrays[0], node.output.width
         out, each = memory[node.output], partial(self._for_each_number, node.output)
         match node:
             case Embed(table=table):
@@ -74,24 +86,30 @@ class Lowering:
             case Swiglu(gate=gate, up=up):
                 yield each(operators.swiglu, out, self._rounding(node, following), memory[gate], memory[up])
             case Rotations(frequencies=frequencies, magnitude=magnitude):
-                yield each(operators.rotations, out, memory[frequencies], width, np.float32(magnitude), step)
+                yield each(operators.rotations, out, memory[frequencies], memory[magnitude], width, step)
             case Rope(x=x, rotations=rotations):
                 yield each(operators.rope, out, memory[x], memory[rotations], width, rotations.width)
             case KeepWanted(x=x):
                 yield each(operators.keep_wanted, out, memory[x], step)
-            case Attention():
+            case Scale(x=x, factor=factor):
+                yield each(operators.scale, out, memory[x], memory[factor])
+            case Softcap(x=x, cap=cap):
+                yield each(operators.softcap, out, memory[x], np.float32(cap))
+            case Geglu(gate=gate, up=up):
+                yield each(operators.geglu, out, self._rounding(node, following), memory[gate], memory[up])
+            case Attends():
                 yield from self._attention(node, self._rounding(node, following))
             case _:
                 raise NotImplementedError(node)
 
-    def _attention(self, node: Attention, rounded: Rounded) -> Iterator[Launch]:
-        q, k, v, layer, memory, pages = node.q, node.k, node.v, node.cache, self._memory, self._pages
-        step, tokens, size = self._step.arrays, self._rows(q), layer.head_size
+    def _attention(self, node: Attends, rounded: Rounded) -> Iterator[Launch]:
+        q, layer, memory, pages = node.q, node.cache, self._memory, holder(self._pages, node.cache)
+        step, tokens, size = self._step.arrays[pages.group.number], self._rows(q), layer.head_size
         heads = attention.Heads(
             pages.pool,
             pages.layers.index(layer),
             size,
-            q.width // k.width,
+            q.width // size // layer.kv_heads,
             layer.window or 2**31 - 1,
             np.float32(np.finfo(pages.dtype).max),
             isinstance(node, RopeAttention),
@@ -99,7 +117,10 @@ class Lowering:
         )
         pieces = min(MAX_PIECES, self._step.capacity // tokens, len(pages.pool))
         partials = shaped(memory.partials, np.float32, tokens, pieces, q.width // size, padded(size) + 2)
-        yield self._for_each_number(k, attention.store_kv, memory[k], memory[v], heads, step)
+        if isinstance(node, Attention):
+            yield self._for_each_number(
+                node.k, attention.store_kv, memory[node.k], memory[node.v], heads, step
+            )
         grid = q.width // size, tokens, pieces
         yield self._launch(attention.attend, grid, padded(size), partials, memory[q], heads, step)
         yield self._for_each_number(q, attention.combine, memory[node.output], rounded, partials, heads, step)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from ...graph.nodes import Attention, Matmul, Node, Tensor
+from ...graph.nodes import Attends, Matmul, Node, Tensor
 from ...planner import plan_buffers
 from ...quant.formats import BLOCK, padded, padded_floats
 from ...quant.tiles import Matrix, address
@@ -37,7 +37,7 @@ class Memory:
         self.rounded = Rounded(True, *(x.reshape(MAX_DECODED, len(x) // MAX_DECODED) for x in arrays))
         self.token_scales, self.narrowed = self._zeros(capacity), self._zeros(capacity * inputs)
         self.unpacked = self._zeros(min(outputs * inputs, max(UNPACKED_BYTES // 4, BLOCK * inputs)))
-        heads = [(x.output.width, x.cache.head_size) for x in nodes if isinstance(x, Attention)]
+        heads = [(x.output.width, x.cache.head_size) for x in nodes if isinstance(x, Attends)]
         widest = max((width // size * (padded(size) + 2) for width, size in heads), default=1)
         self.partials = self._zeros(capacity * widest)
 

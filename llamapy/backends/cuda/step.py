@@ -1,5 +1,6 @@
 """The batch, as the kernels see it."""
 
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -20,16 +21,18 @@ def rounded_up(count: int) -> int:
 class StepMemory:
     """One array holds it all, so that one copy brings it over."""
 
-    def __init__(self, batch: Batch, stream: Any) -> None:
+    def __init__(self, batch: Batch, groups: int, stream: Any) -> None:
+        self._groups = range(groups)  # of the cache. Each has page numbers of its own
         self._batch, self._stream, self.capacity = batch, stream, rounded_up(batch.capacity)
         self.tokens = self.wanted = 0  # how many rows, without the idle ones
         self._allocate(FIRST_TABLE)
 
     def _allocate(self, table: int) -> None:
-        rows = self.capacity
-        host = np.zeros(5 * rows + table, np.int32)
+        lists = (4 + len(self._groups)) * self.capacity
+        host = np.zeros(lists + table, np.int32)
         device = cuda.to_device(host, self._stream)
-        arrays = Step._make([*(device[i * rows : (i + 1) * rows] for i in range(5)), device[5 * rows :]])
+        rows = [device[start : start + self.capacity] for start in range(0, lists, self.capacity)]
+        arrays = [Step._make([*rows[:4], tables, device[lists:]]) for tables in rows[4:]]
         self._host, self._device, self.arrays = host, device, arrays
 
     def rows(self, x: Tensor) -> int:
@@ -37,18 +40,19 @@ class StepMemory:
 
     def fill(self) -> None:
         """Copy the batch in. If that takes more room, `arrays` become new ones."""
-        tables: list[int] = []
+        tables: list[list[int]] = [[] for _ in self._groups]
         pages: list[int] = []
-        for sequence, start, stop, _, _ in self._batch.chunks:
-            tables += [len(pages)] * (stop - start)
-            pages += sequence.pages
-        if len(pages) > len(self.arrays.pages):
+        for group, (sequence, start, stop, _, _) in product(self._groups, self._batch.chunks):
+            tables[group] += [len(pages)] * (stop - start)
+            pages += sequence.tables[group].pages
+        if len(pages) > len(self.arrays[0].pages):
             self._allocate(rounded_up(len(pages)))
         tokens, positions, slots, wanted = self._batch.rows()
-        rows, table = self._host[: 5 * self.capacity].reshape(5, -1), self._host[5 * self.capacity :]
+        lists = (4 + len(tables)) * self.capacity
+        rows, table = self._host[:lists].reshape(-1, self.capacity), self._host[lists:]
         rows[...], rows[2] = 0, -1
         for target, values in zip(
-            (*rows, table), (tokens, positions, slots, wanted, tables, pages), strict=True
+            (*rows, table), (tokens, positions, slots, wanted, *tables, pages), strict=True
         ):
             target[: len(values)] = values
         self._device.copy_to_device(self._host, self._stream)

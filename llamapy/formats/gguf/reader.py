@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from ...errors import Error
-from ...families import FAMILIES, gguf_family
-from ...quant.formats import BF16, F16, F32, Q4_0, Q4_1, Q4_K, Q5_0, Q5_1, Q5_K, Q6_K, Q8_0, Format
+from ...families import FAMILIES, Family, gguf_family
+from ...quant.formats import BF16, F16, F32, MXFP4, Q4_0, Q4_1, Q4_K, Q5_0, Q5_1, Q5_K, Q6_K, Q8_0, Format
 from ...system.nesting import parse_json
 from ...tokenizer import Tokenizer
 from ..checkpoint import Checkpoint, StoredTensor, Tensors, tied_if_equal
@@ -22,7 +22,8 @@ from . import header, settings, vocabulary
 SHARD = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
 TEMPLATE, METADATA = "tokenizer.chat_template", "llamapy.metadata"
 # The types that have kernels, so that reading them does not import the `gguf` package.
-_TYPES = {0: F32, 1: F16, 2: Q4_0, 3: Q4_1, 6: Q5_0, 7: Q5_1, 8: Q8_0, 12: Q4_K, 13: Q5_K, 14: Q6_K, 30: BF16}
+_TYPES = {0: F32, 1: F16, 2: Q4_0, 3: Q4_1, 6: Q5_0, 7: Q5_1, 8: Q8_0, 12: Q4_K, 13: Q5_K, 14: Q6_K}
+_TYPES |= {30: BF16, 39: MXFP4}
 
 
 def read(path: Path, other_tokenizer: Callable[[int], Tokenizer] | None) -> Checkpoint:
@@ -37,9 +38,7 @@ def read(path: Path, other_tokenizer: Callable[[int], Tokenizer] | None) -> Chec
         raise Error(f"this GGUF file is no language model: it is of the kind {kind!r:.40}")
     if not any(found.tensors for found in headers.values()):
         raise Error("this GGUF file has no tensors, only a vocabulary; it can serve as a tokenizer, after -z")
-    if not (family := gguf_family(architecture)):
-        known = ", ".join(dict.fromkeys(family.gguf_name for family in FAMILIES.values()))
-        raise Error(f"the architecture {architecture!r:.40} is not supported, only {known}")
+    family = supported_family(architecture, keys)
 
     stored: Tensors = {}
     for file, found in headers.items():
@@ -57,9 +56,17 @@ def read(path: Path, other_tokenizer: Callable[[int], Tokenizer] | None) -> Chec
     return Checkpoint("GGUF", list(headers), config, tensors, tokenizer, stop_ids, _metadata(keys))
 
 
+def supported_family(architecture: str, keys: dict[str, Any]) -> Family:
+    if not (family := gguf_family(architecture, keys)):
+        known = ", ".join(dict.fromkeys(family.gguf_name for family in FAMILIES.values()))
+        raise Error(f"the architecture {architecture!r:.40} is not supported, only {known}")
+    return family
+
+
 def only_model(names: list[str]) -> str | None:
     """The GGUF model among some files' names, if there is one. Of shards, the first."""
-    models = sorted({SHARD.sub(r"-00001-of-\2.gguf", name) for name in names if name.endswith(".gguf")})
+    names = [name for name in names if name.endswith(".gguf") and "mmproj" not in name]  # that is for images
+    models = sorted({SHARD.sub(r"-00001-of-\2.gguf", name) for name in names})
     if len(models) > 1:
         raise Error(f"there are several GGUF files here; add the name of one: {', '.join(models)}")
     return models[0] if models else None

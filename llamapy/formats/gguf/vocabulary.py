@@ -51,7 +51,7 @@ def _vocabulary(keys: dict[str, Any]) -> Vocabulary:
             raise Error(f"the tokenizer's {PREFIX}{name} is missing or damaged; {_REMEDY}")
         return items
 
-    if keys.get("model") not in ("llama", "gpt2"):
+    if keys.get("model") not in ("llama", "gpt2", "gemma4"):
         raise Error(f"the tokenizer kind {keys.get('model')!r:.40} is not supported; {_REMEDY}")
     spellings = array("tokens", str)
     count = len(spellings)
@@ -66,8 +66,9 @@ def _vocabulary(keys: dict[str, Any]) -> Vocabulary:
         if vocabulary.split not in SPLITS:
             raise Error(f"{PREFIX}pre is {keys.get('pre')!r:.40}, no known way to split words; {_REMEDY}")
         return vocabulary
-    vocabulary.scores = scores = array("scores", float, count)[:used]
-    vocabulary.adds_space = bool(keys.get("add_space_prefix", True))
+    by_merges = keys["model"] == "gemma4"  # whose scores mean nothing
+    vocabulary.scores = scores = [0.0] * used if by_merges else array("scores", float, count)[:used]
+    vocabulary.adds_space = bool(keys.get("add_space_prefix", not by_merges))
     merged = [scores[token] for piece, token in vocabulary.ids(TokenType.NORMAL).items() if len(piece) > 1]
     if len(set(merged)) == 1 < len(merged):
         if "merges" not in keys:

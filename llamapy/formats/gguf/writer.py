@@ -22,7 +22,7 @@ ALIGNMENT = 32
 def write(source: Checkpoint) -> list[Part]:
     config, metadata = source.config, dict(source.metadata)
     try:
-        family, keys, table = settings.config_keys(config)
+        family, keys, tables = settings.config_keys(config)
         chats = bool(metadata.get("chat_template"))
         keys |= vocabulary.tokenizer_keys(source.tokenizer, source.stop_ids, config.vocab_size, chats)
     except Error as error:
@@ -30,15 +30,15 @@ def write(source: Checkpoint) -> list[Part]:
     keys |= _template_keys(metadata.pop("chat_template", None)) | {METADATA: json.dumps(metadata)}
 
     tensors = settings.naming_of(family).from_ours(config, source.tensors)
-    if table is not None:
-        tensors[settings.ROPE_TABLE] = StoredTensor.in_memory(table[:, None].view(np.uint8), table.shape, F32)
-    usual = Counter(t.format.name.upper() for t in tensors.values() if len(t.shape) == 2).most_common(1)[0][0]
+    for name, table in tables.items():
+        tensors[name] = StoredTensor.in_memory(table[:, None].view(np.uint8), table.shape, F32)
+    usual = Counter(t.format.name.upper() for t in tensors.values() if len(t.shape) > 1).most_common(1)[0][0]
     labels = [kind for kind in gguf.LlamaFileType if kind.name.partition("_")[2] in (usual, f"{usual}_M")]
     keys |= {"general.file_type": int(labels[0]) if labels else None, "general.quantization_version": 2}
 
     parts = [Part.of(_header(family.gguf_name, keys, tensors))]
     for tensor in tensors.values():
-        parts += [*tensor.parts(), Part.of(bytes(-tensor.shape[0] * tensor.row_bytes % ALIGNMENT))]
+        parts += [*tensor.parts(), Part.of(bytes(-tensor.rows * tensor.row_bytes % ALIGNMENT))]
     return parts
 
 
@@ -58,7 +58,7 @@ def _header(architecture: str, keys: dict[str, Any], tensors: Tensors) -> bytes:
             kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
             writer.add_key_value(key, value, kind)
     for name, tensor in tensors.items():
-        size = tensor.shape[0] * tensor.row_bytes
+        size = tensor.rows * tensor.row_bytes
         format = gguf.GGMLQuantizationType[tensor.format.name.upper()]
         writer.add_tensor_info(name, tensor.shape, np.dtype(np.float32), size, raw_dtype=format)
     with TemporaryDirectory() as folder:  # the package writes only to a file of its own

@@ -51,7 +51,7 @@ def _safetensors(tensors: Tensors) -> list[Part]:
     parts, offset = [], 0
     # The widest types come first, so that every tensor is aligned.
     for key, tensor in sorted(tensors.items(), key=lambda item: -item[1].format.row_bytes(1)):
-        end, dtype = offset + tensor.shape[0] * tensor.row_bytes, tensor.format.name.upper()
+        end, dtype = offset + tensor.rows * tensor.row_bytes, tensor.format.name.upper()
         header[key] = {"dtype": dtype, "shape": tensor.shape, "data_offsets": [offset, end]}
         parts += tensor.parts()
         offset = end

@@ -32,6 +32,7 @@ from .simd import (
     maximum,
     narrow,
     rough_exp,
+    scalar,
     store,
     sum_lanes,
     where_less,
@@ -120,7 +121,8 @@ def attention_kernels(precision: str) -> list[Callable[..., Any]]:
         if pieces > 1:
             end = min(end, (piece + 1) * SEGMENT)
 
-        for start in range(piece * SEGMENT, end, SEGMENT):
+        first_seen = max(step.slots[span.first] + 1 - heads.window, 0) // SEGMENT
+        for start in range(max(piece, first_seen) * SEGMENT, end, SEGMENT):
             segment = segment_at(step, job.first, heads, kv_head, start)
             following = segment_after(step, job.first, heads, kv_head, start)
             for first in range(0, count, FLOAT_TILE_ROWS):
@@ -218,7 +220,7 @@ def attention_kernels(precision: str) -> list[Callable[..., Any]]:
     return [store_kv, attend, combine]
 
 
-def combine(job: Job, out: Rows, partials: Rows, heads: Heads, step: Step) -> None:
+def combine(job: Job, out: Rows, partials: Rows, sinks: Rows, heads: Heads, step: Step) -> None:
     """Fold each token's pieces, and divide by the total weight."""
     size, pieces = heads.padded_size, step.pieces[0]
     for token in range(job.first, job.last):
@@ -227,7 +229,8 @@ def combine(job: Job, out: Rows, partials: Rows, heads: Heads, step: Step) -> No
             result = partial_result(partials, heads, token * pieces, head)
             for piece in range(1, min(pieces, step.slots[token] // SEGMENT + 1)):
                 fold(result, partial_result(partials, heads, token * pieces + piece, head), size)
-            scale = float32(1) / result[size + 1]
+            sink = scalar(exp(load(sinks.data + head, 1) - result[size])) if sinks.width else float32(0)
+            scale = float32(1) / (result[size + 1] + sink)
             for i in range(heads.size):
                 row(out, token)[head * heads.size + i] = result[i] * scale
 

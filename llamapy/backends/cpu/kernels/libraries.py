@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from inspect import getmodule, isfunction
+from types import ModuleType
 from typing import Any
 
 from ....quant.formats import FORMATS
-from . import bandwidth, ladder, operators, quantize, sampling, threads, weights
+from . import bandwidth, experts, extended, ladder, operators, quantize, sampling, threads, weights
 from .attention import attention_kernels
 from .matmul import matmul_kernels
 
@@ -16,9 +17,12 @@ def entry_points(library: str) -> list[Callable[..., Any]]:
             return matmul_kernels(FORMATS[weight_format])
         case ["attention", precision]:
             return attention_kernels(precision)
-        case ["common"]:  # every plain function in `operators.py` is a kernel
-            own = [f for f in vars(operators).values() if isfunction(f) and getmodule(f) is operators]
-            return [*own, quantize.quantize_activations, sampling.sample]
+        case ["common"]:
+            return [*_kernels_in(operators), quantize.quantize_activations, sampling.sample]
+        case ["extended"]:
+            return _kernels_in(extended)
+        case ["experts"]:
+            return _kernels_in(experts)
         case ["bf16"]:
             return [quantize.narrow_activations]
         case ["threads"]:
@@ -34,3 +38,8 @@ def entry_points(library: str) -> list[Callable[..., Any]]:
         case ["ladder", "simd"]:
             return [ladder.simd]
     raise LookupError(f"there is no library named {library}")
+
+
+def _kernels_in(module: ModuleType) -> list[Callable[..., Any]]:
+    """Every plain function of its own."""
+    return [f for f in vars(module).values() if isfunction(f) and getmodule(f) is module]

@@ -25,13 +25,14 @@ def rmsnorm(job: Job, out: Rows, x: Rows, weight: Floats, epsilon: float) -> Non
             store(row(out, token) + i, load(row(x, token) + i, BLOCK) * scale * load(weight + i, BLOCK))
 
 
-def rotations(job: Job, out: Rows, frequencies: Floats, magnitude: float, positions: Ints) -> None:
+def rotations(job: Job, out: Rows, frequencies: Floats, magnitude: Floats, positions: Ints) -> None:
     for token in range(job.first, job.last):
         clear_padding(out, token)
         turns = row(out, token)
         for pair in range(out.width // 2):
             angle = float32(positions[token]) * frequencies[pair]
-            turns[2 * pair], turns[2 * pair + 1] = magnitude * math.cos(angle), magnitude * math.sin(angle)
+            turns[2 * pair] = magnitude[2 * pair] * math.cos(angle)
+            turns[2 * pair + 1] = magnitude[2 * pair + 1] * math.sin(angle)
 
 
 def rope(job: Job, out: Rows, x: Rows, rotations: Rows) -> None:

@@ -102,10 +102,13 @@ def lane_numbers(lanes: Any) -> Definition:
 
 @primitive
 def load(pointer: Any, lanes: Any, rows: Any = None, stride: Any = None) -> Definition:
-    """`rows` runs (one by default) of `lanes` elements, `stride` elements apart. Halves become floats."""
-    dtype = types.int32 if pointer.dtype == types.int32 else types.float32
+    """`rows` runs (one by default) of `lanes` elements, `stride` elements apart.
+
+    Halves become floats, and bytes integers.
+    """
+    dtype = types.int32 if pointer.dtype in (types.int32, types.uint8) else types.float32
     kind = VectorType(dtype, rows.literal_value if rows else 1, lanes.literal_value)
-    halves = pointer.dtype == types.uint16
+    halves, single_bytes = pointer.dtype == types.uint16, pointer.dtype == types.uint8
 
     def emit(
         context: Any, builder: ir.IRBuilder, pointer: Any, _: Any, __: Any = None, stride: Any = None
@@ -114,6 +117,7 @@ def load(pointer: Any, lanes: Any, rows: Any = None, stride: Any = None) -> Defi
         for address in _addresses(builder, kind, pointer, stride):
             value = builder.load(address, align=1)
             value = _splat(builder, value) if kind.lanes == 1 else value
+            value = builder.zext(value, _INTS) if single_bytes else value
             registers.append(_from_halves(builder, value) if halves else value)
         return cgutils.pack_array(builder, registers)
 
@@ -325,6 +329,25 @@ def _add_pairs(b: ir.IRBuilder, pairs: ir.Value, total: ir.Value) -> ir.Value:
 
 
 add_pairs = _elementwise(_add_pairs)
+
+
+def look_up(table: list[int]) -> Callable[..., Any]:
+    """An operation that replaces each byte, which must be below 16, with that entry of the table."""
+
+    def shuffle(b: ir.IRBuilder, codes: ir.Value) -> ir.Value:
+        indices, entries = b.bitcast(codes, _BYTES), _BYTES(table * (_WIDTH // 4))
+        if _SET == "portable":
+            found = _all(_BYTES, 0)
+            for index, entry in enumerate(table):
+                found = b.select(
+                    b.icmp_signed("==", indices, _all(_BYTES, index)), _all(_BYTES, entry), found
+                )
+        else:
+            names = {4: "aarch64.neon.tbl1.v16i8", 8: "x86.avx2.pshuf.b", 16: "x86.avx512.pshuf.b.512"}
+            found = call_llvm(b, f"llvm.{names[_WIDTH]}", _BYTES, entries, indices)
+        return b.bitcast(found, _INTS)
+
+    return _elementwise(shuffle)
 
 
 def _in_order(b: ir.IRBuilder, value: ir.Value) -> ir.Value:

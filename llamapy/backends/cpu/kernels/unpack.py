@@ -9,13 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ....quant.formats import BLOCK, Format
+from ....quant.formats import BLOCK, FP4_NUMBERS, MXFP4, Format
 from ..abi import Bytes
 from .language import as_floats, as_halves, as_words, inline
-from .simd import Vector, from_bits, load, to_float
+from .simd import Vector, from_bits, load, look_up, to_float
 
 NIBBLES = 0x0F0F0F0F
 FIFTH_BITS = 0x10101010
+fp4_codes = look_up([number + MXFP4.zero_point for number in FP4_NUMBERS])
 
 
 @inline
@@ -67,8 +68,9 @@ def plain_form(format: Format) -> Format:
 
 def unpacker(format: Format) -> Unpacker:
     offsets = {name: field[1] for name, field in (format.block.fields or {}).items()}
-    scale_at, minimum_at, factors_at, fifth_bits_at, high_bits_at = (
-        offsets.get(name, 0) for name in ("scale", "minimum", "factors", "fifth_bits", "high_bits")
+    scale_at, minimum_at, factors_at, fifth_bits_at, high_bits_at, exponent_at = (
+        offsets.get(name, 0)
+        for name in ("scale", "minimum", "factors", "fifth_bits", "high_bits", "exponent")
     )
 
     @inline
@@ -138,6 +140,14 @@ def unpacker(format: Format) -> Unpacker:
         byte = (words(block + factors_at, run // 4, row, lanes) >> (run % 4 * 8)) & 255
         return scale(block, run, row, lanes) * (to_float(byte ^ 128) - 128.0)  # the factor is signed
 
+    @inline
+    def mxfp4(block: Bytes, i: int, row: int, lanes: int) -> Vector:
+        return fp4_codes(q4(block, i, row, lanes))
+
+    @inline
+    def power_of_two(block: Bytes, run: int, row: int, lanes: int) -> Vector:
+        return from_bits(load(block + exponent_at + row, lanes) << 23) * 0.5
+
     return {
         "plain": Unpacker(words, plain_scale, plain_minimum),
         "q8_0": Unpacker(words, scale, minimum),
@@ -148,4 +158,5 @@ def unpacker(format: Format) -> Unpacker:
         "q4_k": Unpacker(q4_k, k_scale, k_minimum),
         "q5_k": Unpacker(q5_k, k_scale, k_minimum),
         "q6_k": Unpacker(q6_k, q6_k_scale, minimum),
+        "mxfp4": Unpacker(mxfp4, power_of_two, minimum),
     }[format.name]

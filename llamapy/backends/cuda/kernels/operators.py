@@ -13,6 +13,7 @@ from ..primitives import inline, kernel
 from .warps import MAX_THREADS, ZERO, Array, Rounded, block_sum, column_and_row, natural, put, round_to_int8
 
 COLUMNS = 256  # threads in such a block
+_GELU_SLOPE = float32((8 / math.pi) ** 0.5)
 
 
 class Step(NamedTuple):
@@ -51,11 +52,11 @@ def rmsnorm_heads(out: Array, x: Array, weight: Array, width: int, epsilon: floa
 
 
 @kernel(COLUMNS)
-def rotations(out: Array, frequencies: Array, width: int, magnitude: float32, step: Step) -> None:
+def rotations(out: Array, frequencies: Array, magnitude: Array, width: int, step: Step) -> None:
     column, token = column_and_row()
     if column < width:
         angle = float32(step.positions[token]) * frequencies[0, column // 2]
-        out[token, column] = magnitude * (math.sin(angle) if column % 2 else math.cos(angle))
+        out[token, column] = magnitude[0, column] * (math.sin(angle) if column % 2 else math.cos(angle))
     elif column < out.shape[1]:
         out[token, column] = ZERO
 
@@ -83,13 +84,41 @@ def add(out: Array, a: Array, b: Array) -> None:
         out[token, column] = a[token, column] + b[token, column]
 
 
+@inline
+def times_sigmoid(x: float32, of: float32) -> float32:
+    return x / (float32(1) + math.exp(min(-of, float32(88))))  # any more would overflow
+
+
 @kernel(COLUMNS)
 def swiglu(out: Array, rounded: Rounded, gate: Array, up: Array) -> None:
     column, token = column_and_row()
     if column < out.shape[1]:
         g = gate[token, column]
-        gated = g / (float32(1) + math.exp(min(-g, float32(88))))  # any more would overflow
-        put(out, rounded, token, column, gated * up[token, column])
+        put(out, rounded, token, column, times_sigmoid(g, g) * up[token, column])
+
+
+@kernel(COLUMNS)
+def geglu(out: Array, rounded: Rounded, gate: Array, up: Array) -> None:
+    column, token = column_and_row()
+    if column < out.shape[1]:
+        g = gate[token, column]
+        curve = (g + float32(0.044715) * g * g * g) * _GELU_SLOPE
+        put(out, rounded, token, column, times_sigmoid(g, curve) * up[token, column])
+
+
+@kernel(COLUMNS)
+def scale(out: Array, x: Array, factor: Array) -> None:
+    column, token = column_and_row()
+    if column < out.shape[1]:
+        out[token, column] = x[token, column] * factor[0, 0]
+
+
+@kernel(COLUMNS)
+def softcap(out: Array, x: Array, cap: float32) -> None:
+    column, token = column_and_row()
+    if column < out.shape[1]:
+        value = x[token, column]
+        out[token, column] = cap * math.tanh(value / cap) + value * ZERO  # an infinity becomes NaN, and shows
 
 
 @kernel(COLUMNS)
