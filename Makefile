@@ -20,7 +20,7 @@ bench-gpu: .venv/installed-gpu
 	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 test: .venv/installed-dev
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 test-arm: $(BIN)/pip
 	tests/arm.sh

@@ -18,7 +18,7 @@ from llamapy.system.files import write_atomically
 from . import engines, report
 from .files import FOLDER
 from .report import Result
-from .rows import Rows
+from .rows import PARTS, Rows
 from .turns import Arena, new_process
 
 ROOT = Path(__file__).parents[1]
@@ -34,10 +34,11 @@ def existing(text: str) -> Path:
 def parse() -> Namespace:
     parser = ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
+    add("--part", action="append", choices=PARTS, help="default: all")
     add("--only", default="", metavar="REGEX", help="rows to measure, matched in `table: work: model`")
     add("--rounds", type=int, default=5, choices=range(1, 16), metavar="N", help="default: 5")
     add("--threads", type=int, default=usable_cores(), metavar="N")
-    add("--models", type=Path, default=FOLDER, metavar="FOLDER", help="takes 11 GB")
+    add("--models", type=Path, default=FOLDER, metavar="FOLDER", help="takes 37 GB")
     add("--ik-llama-bench", type=existing, metavar="FILE", help="ik_llama.cpp's llama-bench")
     add("--llama-server", type=existing, metavar="FILE", help="llama.cpp's server, built for this CPU")
     add("--llama2c", type=existing, metavar="FILE", help="llama2.c's run, built with -O3")
@@ -80,12 +81,13 @@ def main() -> None:
                 write_atomically({saved: [json.dumps({machine: figures}).encode()]})
                 heading, _, line = report.table([Result(*row[:3], figures[name])]).splitlines()
                 print(f"{heading}\n{line}", flush=True)
-    if missing := [name for name in names if name not in figures]:
-        print(f"docs/performance.md is unchanged: {len(missing)} rows have not been measured")
-    else:
-        results = [Result(*row[:3], figures[name]) for name, row in zip(names, rows, strict=True)]
-        report.write_page(ROOT / "docs" / "performance.md", machine, results)
-        print("wrote docs/performance.md")
+    unfinished = {row.table for name, row in zip(names, rows, strict=True) if name not in figures}
+    named = [(name, row) for name, row in zip(names, rows, strict=True) if row.table not in unfinished]
+    results = [Result(*row[:3], figures[name]) for name, row in named]
+    report.write_page(ROOT / "docs" / "performance.md", machine, results)
+    print(
+        f"tables written to docs/performance.md: {', '.join({x.table for x in results}) or 'none is whole'}"
+    )
 
 
 if __name__ == "__main__":

@@ -67,6 +67,16 @@ def llama_bench(
         yield float(re.findall(rb'"avg_ts": ([0-9.]+)', _run(command).stdout)[0])
 
 
+def batched_bench(
+    program: Path, path: Path, threads: int, sequences: int, length: int, steps: int, repack: bool
+) -> Iterator[float]:
+    """`llama-batched-bench` prints a table, whose eighth figure is the rate of decoding."""
+    sizes = ["-c", 4096, "-npl", sequences, "-npp", length, "-ntg", steps]
+    while True:
+        done = _run([program, "-m", path, "-t", threads, *sizes, *["-rtr"] * repack])
+        yield float(re.findall(rb"(?m)^\|(?: +[0-9.]+ \|){7} +([0-9.]+)", done.stdout + done.stderr)[-1])
+
+
 def beside_a_busy_process(trial: Trial) -> Iterator[float]:
     figures = trial()
     while True:

@@ -87,9 +87,8 @@ class Llamapy:
 def memory_limit(path: Path, threads: int) -> Iterator[float]:
     """The tokens a second that reading each matrix once for each would allow."""
     from llamapy.backends.cpu.bandwidth import BandwidthMeter
-    from llamapy.cli.bench import bytes_per_token
 
-    meter, size = BandwidthMeter(threads), bytes_per_token(llamapy_model(path, threads))
+    meter, size = BandwidthMeter(threads), llamapy_model(path, threads).bytes_per_token
     while True:
         yield meter.bytes_per_second() / size
 
@@ -111,6 +110,7 @@ def llama_cpp_build() -> str:
 def quantize(output: Path, source: Path, kind: str) -> None:
     library = llama_cpp()
     settings = library.llama_model_quantize_default_params()
+    settings.allow_requantize = True  # the random models are made in Q8_0
     settings.ftype = getattr(library, f"LLAMA_FTYPE_MOSTLY_{kind}")
     if library.llama_model_quantize(os.fsencode(source), os.fsencode(output), ctypes.byref(settings)):
         raise RuntimeError(f"llama.cpp cannot quantise {source}")

@@ -12,8 +12,12 @@ FOLDER = Path(__file__).parents[1] / "models" / "bench"
 LLAMA2C_SHAPES = {"15M": (288, 768, 6, 6, 6, 32000, 256), "110M": (768, 2048, 12, 12, 12, 32000, 1024)}
 
 
+TRAINED = {"Granite MoE": "ibm-granite/granite-3.1-1b-a400m-instruct", "SmolLM3": "HuggingFaceTB/SmolLM3-3B"}
+RANDOM = "Qwen3 MoE, 8 layers", "Gemma 3 1B"
+
+
 def hub_id(size: str) -> str:
-    return f"HuggingFaceTB/SmolLM2-{size}-Instruct"
+    return TRAINED.get(size) or f"HuggingFaceTB/SmolLM2-{size}-Instruct"
 
 
 class Files:
@@ -22,7 +26,10 @@ class Files:
         folder.mkdir(parents=True, exist_ok=True)
 
     def gguf(self, size: str, kind: str) -> Path:
-        """SmolLM2-Instruct. llama.cpp quantises it, so the file is what its users have."""
+        """A size of SmolLM2-Instruct, or another model. llama.cpp quantises it, as it does for its users."""
+        if size in RANDOM:
+            source = self.made(f"{size}-Q8_0.gguf", _random_gguf, size)
+            return self.made(f"{size}-{kind}.gguf", engines.quantize, source, kind)
         if kind in ("BF16", "F32"):
             return self.made(f"{size}-{kind}.gguf", _export, size, "gguf", kind.lower())
         return self.made(f"{size}-{kind}.gguf", engines.quantize, self.gguf(size, "BF16"), kind)
@@ -61,12 +68,17 @@ def _random_llama2c(path: Path, shape: str) -> None:
 
 
 def _tokenizer(path: Path) -> None:
-    path.write_bytes(numbered_tokens())
+    from .random_models import numbered_tokens
+
+    path.write_bytes(numbered_tokens(32000))
 
 
-def numbered_tokens() -> bytes:
-    """A `tokenizer.bin` of 32,000."""
-    pieces = ["<unk>", "\n<s>\n", "\n</s>\n", *(f"<0x{byte:02X}>" for byte in range(256)), " "]
-    pieces += [f" w{index}" for index in range(len(pieces), 32000)]
-    records = (struct.pack("<fi", 0, len(piece)) + piece.encode() for piece in pieces)
-    return struct.pack("<i", max(map(len, pieces))) + b"".join(records)
+def _random_gguf(path: Path, shape: str) -> None:
+    from llamapy.convert.memory import made_in_order
+    from llamapy.formats.gguf.writer import write
+    from llamapy.quant.formats import Q8_0
+
+    from .random_models import SHAPES, random_checkpoint
+
+    with path.open("wb") as file:
+        file.writelines(part.data for part in made_in_order(write(random_checkpoint(SHAPES[shape], Q8_0))))

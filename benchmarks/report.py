@@ -27,14 +27,16 @@ class Result(NamedTuple):
 
 BEST = "llama.cpp", "OpenVINO", "ik_llama.cpp"
 OURSELVES = ("undisturbed",), ("Python API",)  # ceilings, and not rivals
+_PEERS = {
+    "To best": BEST,
+    "To llama.cpp": ("llama.cpp",),
+    "To ik": ("ik_llama.cpp",),
+    "Of bandwidth": (LIMIT,),
+}
 # For each table: the heading of each ratio, and the engines that it is taken against.
 RATIOS: dict[str, dict[str, tuple[str, ...]]] = {
-    "peers": {
-        "To best": BEST,
-        "To llama.cpp": ("llama.cpp",),
-        "To ik": ("ik_llama.cpp",),
-        "Of bandwidth": (LIMIT,),
-    },
+    "peers": _PEERS,
+    "families": _PEERS,
     "avx2": {"Ratio": ("llama.cpp",)},
     "speculation": {"To off": ("speculation off",), "To llama.cpp": ("llama.cpp",)},
     "serving": {"To Python": ("Python API",), "To llama-server": ("llama-server",)},
@@ -86,14 +88,16 @@ def _ratio(result: Result, rivals: tuple[str, ...]) -> str:
 
 
 def write_page(page: Path, machine: str, results: list[Result]) -> None:
-    """Replace what stands between `<!-- NAME -->` and `<!-- end -->`."""
-    text = page.read_text(encoding="utf-8")
-    tables = {name: [result for result in results if result.table == name] for name in RATIOS}
-    parts = {name: table(rows) if rows else "Not measured in this run.\n" for name, rows in tables.items()}
-    for name, part in (parts | {"machine": machine + "\n"}).items():
+    """Replace these results' tables, which stand between `<!-- NAME -->` and `<!-- end -->`."""
+    text, files = page.read_text(encoding="utf-8"), {}
+    for name in {result.table for result in results}:
+        rows = [result for result in results if result.table == name]
         before, start, rest = text.partition(f"<!-- {name} -->\n")
-        text = before + start + part + rest[rest.index("<!-- end -->") :]
-    write_atomically({page: [text.encode()], page.with_suffix(".svg"): [chart(tables["peers"]).encode()]})
+        heading = f"{machine}\n\n" if RATIOS[name] is _PEERS else ""
+        text = before + start + heading + table(rows) + rest[rest.index("<!-- end -->") :]
+        if name == "peers":
+            files[page.with_suffix(".svg")] = [chart(rows).encode()]
+    write_atomically(files | {page: [text.encode()]})
 
 
 def chart(results: list[Result]) -> str:

@@ -4,16 +4,17 @@ import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import product
+from itertools import chain, product
 from pathlib import Path
 from typing import Any
 
 from . import commands, engines, serving
 from .engines import LlamaCpp, Llamapy, Open, OpenVino
-from .files import LLAMA2C_SHAPES, Files
+from .files import LLAMA2C_SHAPES, RANDOM, TRAINED, Files
 from .texts import TASKS, chat_rate
 from .turns import Entrant, Row
 
+PARTS = "peers", "families", "avx2", "speculation", "serving", "llama2c", "costs", "contention"
 QUANTIZED = "Q8_0", "Q4_0", "Q4_K_M"
 LIMIT = "memory limit"
 AVX2 = ("NUMBA_CPU_NAME", "haswell"), ("NUMBA_CPU_FEATURES", "+avx2,+fma,+f16c")
@@ -34,16 +35,18 @@ class Rows:
         self._options, self._threads, self._files = options, options.threads, Files(options.models)
 
     def __iter__(self) -> Iterator[Row]:
+        """Only the chosen parts' models are made."""
+        return chain.from_iterable(getattr(self, f"_{part}")() for part in self._options.part or PARTS)
+
+    def _peers(self) -> Iterator[Row]:
         for size, kind in product(("135M", "360M", "1.7B"), QUANTIZED):
             yield from self._gguf(size, kind)
         for kind in "BF16", "F32":
             yield from self._gguf("135M", kind)
-        yield from self._avx2()
-        yield from self._speculation()
-        yield from self._serving()
-        yield from self._llama2c()
-        yield from self._start_and_memory()
-        yield from self._contention()
+
+    def _families(self) -> Iterator[Row]:
+        for size, kind in product((*TRAINED, *RANDOM), ("Q8_0", "Q4_K_M")):
+            yield from self._gguf(size, kind, "families")
 
     def _engines(self, path: Path, openvino: bool = False) -> list[tuple[str, Open]]:
         return [
@@ -60,20 +63,36 @@ class Rows:
         repacking = (0, 1) if self._options.ik_llama_bench else ()
         return [Entrant("ik_llama.cpp", partial(bench, repack, prompt, new)) for repack in repacking]
 
-    def _gguf(self, size: str, kind: str) -> Iterator[Row]:
-        path, model, steps = self._files.gguf(size, kind), f"{size} {kind}", 24 if size == "1.7B" else 64
-        # The smaller models' rows do not fit K blocks, so their Q4_K_M has Q5_0, which OpenVINO cannot read.
-        opens = self._engines(path, openvino=kind in QUANTIZED and (kind != "Q4_K_M" or size == "1.7B"))
-        entrants = partial(entering, opens)
+    def _ik_batched(self, path: Path, sequences: int, length: int, steps: int) -> list[Entrant]:
+        program = self._options.ik_llama_bench and self._options.ik_llama_bench.with_name(
+            "llama-batched-bench"
+        )
+        bench = partial(commands.batched_bench, program, path, self._threads, sequences, length, steps)
+        return [
+            Entrant("ik_llama.cpp", partial(bench, repack))
+            for repack in (False, True)
+            if program and program.exists()
+        ]
+
+    def _gguf(self, size: str, kind: str, table: str = "peers") -> Iterator[Row]:
+        path, model = self._files.gguf(size, kind), f"{size} {kind}"
+        steps = 64 if size in ("135M", "360M") else 24
+        # OpenVINO reads none of the other families, nor the Q5_0 in the smaller SmolLM2s' Q4_K_M.
+        readable = table == "peers" and kind in QUANTIZED and (kind != "Q4_K_M" or size == "1.7B")
+        entrants = partial(entering, self._engines(path, openvino=readable))
         yield Row(
-            "peers", "Prefill, 512 tokens", model, entrants(engines.prefill, 512) + self._ik(path, 512, 0)
+            table, "Prefill, 512 tokens", model, entrants(engines.prefill, 512) + self._ik(path, 512, 0)
         )
         ours, *others = entrants(engines.decode, 1, 8, steps)
-        yield Row("peers", "Decode", model, [ours, self._limit(path), *others, *self._ik(path, 0, steps)])
-        if size == "135M" and kind in QUANTIZED:
-            yield Row("peers", "Prefill, 4,096 tokens", model, entrants(engines.prefill, 4096))
-            yield Row("peers", "Decode after 4,096", model, entrants(engines.decode, 1, 4096, 32))
-            yield Row("peers", "Decode, 16 sequences", model, entrants(engines.decode, 16, 64, 24))
+        yield Row(table, "Decode", model, [ours, self._limit(path), *others, *self._ik(path, 0, steps)])
+        small = size == "135M" and kind in QUANTIZED
+        if small:
+            yield Row(table, "Prefill, 4,096 tokens", model, entrants(engines.prefill, 4096))
+            yield Row(table, "Decode after 4,096", model, entrants(engines.decode, 1, 4096, 32))
+        if small or size in ("Granite MoE", *RANDOM):
+            load = 16, 64 if small else 16, 24 if small else 8
+            work = entrants(engines.decode, *load) + self._ik_batched(path, *load)
+            yield Row(table, "Decode, 16 sequences", model, work)
 
     def _avx2(self) -> Iterator[Row]:
         if not self._options.llama_cpp_avx2:
@@ -164,7 +183,7 @@ class Rows:
                         [Entrant("llamapy", partial(commands.reported_rate, ours + extra)), *theirs],
                     )
 
-    def _start_and_memory(self) -> Iterator[Row]:
+    def _costs(self) -> Iterator[Row]:
         flags = [
             "-i",
             "Once upon a time",

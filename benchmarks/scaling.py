@@ -10,7 +10,6 @@ from llamapy.api import Model
 from llamapy.backends.cpu.bandwidth import BandwidthMeter
 from llamapy.backends.cpu.machine import usable_cores
 from llamapy.backends.cpu.target import current_target
-from llamapy.cli.bench import bytes_per_token
 from llamapy.loading.devices import open_device
 from llamapy.loading.plan import LoadPlan
 from llamapy.quant.formats import FORMATS
@@ -43,7 +42,7 @@ class Ours(engines.Llamapy):
 
 def memory_limit(name: str, threads: int) -> Iterator[float]:
     """The tokens a second that reading each matrix once for each would allow."""
-    meter, size = BandwidthMeter(threads), bytes_per_token(random_model(name, threads))
+    meter, size = BandwidthMeter(threads), random_model(name, threads).bytes_per_token
     while True:
         yield meter.bytes_per_second() / size
 

@@ -27,6 +27,7 @@ INSTRUCTION_SETS = (ARM if platform.machine() in ("aarch64", "arm64") else X86) 
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="test CUDA on a real GPU, and not in the simulator")
+    parser.addoption("--trained", action="store_true", help="download large trained models, and test those")
 
 
 def pytest_configure(config):

@@ -27,7 +27,9 @@ class Graph:
         return self._record(nodes.Input(Tensor(values.shape[1]), values))
 
     def embed(self, table: Matrix, tokens: PerStep) -> Tensor:
-        return self._record(nodes.Embed(Tensor(table.shape[1], name=self._numbered(nodes.Embed)), table, tokens))
+        return self._record(
+            nodes.Embed(Tensor(table.shape[1], name=self._numbered(nodes.Embed)), table, tokens)
+        )
 
     def rmsnorm(self, x: Tensor, weight: np.ndarray, epsilon: float) -> Tensor:
         _check(x.width % len(weight) == 0, f"rmsnorm of width {x.width} with weights {weight.shape}")
