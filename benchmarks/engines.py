@@ -74,7 +74,9 @@ class Llamapy:
         self._model.generate(prompt, 1, temperature=0)
 
     def decoding(self, prompts: list[list[int]], steps: int) -> Iterator[int]:
-        streams = [self._model.stream(one, MAX_DECODE, temperature=0, ignore_eos=True) for one in prompts]
+        # A stream yields only text, and after a random prompt a model may write nothing but special tokens.
+        options = {"temperature": 0, "ignore_eos": True, "skip_special_tokens": False}
+        streams = [self._model.stream(one, MAX_DECODE, **options) for one in prompts]
         goal, counted = 1, 0
         while True:
             while len(streams[-1].tokens) < goal:  # a step serves them all

@@ -27,7 +27,7 @@ PROMPT = "Once upon a time, there was a little girl who lived in a house at the 
 
 
 def pytorch_model(source: Checkpoint) -> tuple[Any, list[torch.nn.Module]]:
-    """With its embedding, its layers and its classifier."""
+    """With its layers."""
     config = source.config
     if source.kind == "Hugging Face folder":
         from transformers import AutoModelForCausalLM, logging
@@ -35,7 +35,8 @@ def pytorch_model(source: Checkpoint) -> tuple[Any, list[torch.nn.Module]]:
         logging.disable_progress_bar()
         folder = source.files[0].parent
         hf: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, trust_remote_code=False)
-        return hf, [hf.model.embed_tokens, *hf.model.layers, hf.lm_head]
+        text = getattr(hf.model, "language_model", hf.model)  # of a multimodal model
+        return hf, list(text.layers)
     if source.kind == "llama2.c training checkpoint":  # without our reader, so that its faults would show
         content = pickles.load(source.files[0])
         args = {key: value for key, value in content["model_args"].items() if hasattr(ModelArgs, key)}
@@ -46,9 +47,7 @@ def pytorch_model(source: Checkpoint) -> tuple[Any, list[torch.nn.Module]]:
         }
         args |= {"hidden_dim": config.hidden_dim, "norm_eps": config.norm_epsilon}
         tensors = {"classifier": source.tensors["token_embedding"]} | source.tensors
-        state = {
-            META.key(n): torch.tensor(t.values(0, t.shape[0]).reshape(t.shape)) for n, t in tensors.items()
-        }
+        state = {META.key(n): torch.tensor(t.array()) for n, t in tensors.items()}
     extras = config.sliding_window, FAMILIES[config.family].extras, config.rope.magnitude() != 1
     if any(extras) or config.head_size * config.n_heads != config.dim:
         raise llamapy.Error("model.py is the plain LLaMA; give this model's Hugging Face folder")
@@ -56,26 +55,27 @@ def pytorch_model(source: Checkpoint) -> tuple[Any, list[torch.nn.Module]]:
         model = Transformer(ModelArgs(**args))
     model.load_state_dict({key: state[key] for key in model.state_dict()}, assign=True)
     model.frequencies = torch.tensor(config.rope.frequencies())
-    return model, [model.tok_embeddings, *model.layers, model.output]
+    return model, list(model.layers)
 
 
 def pytorch_stages(source: Checkpoint, tokens: list[int]) -> list[np.ndarray]:
-    model, modules = pytorch_model(source)
-    stages: list[np.ndarray] = []
-    for module in modules:
-        module.register_forward_hook(lambda _, __, output: stages.append(output[0].numpy().copy()))
+    model, layers = pytorch_model(source)
+    stages: list[torch.Tensor] = []
+    layers[0].register_forward_pre_hook(lambda _, inputs: stages.append(inputs[0].clone()))
+    for layer in layers:
+        layer.register_forward_hook(lambda _, __, output: stages.append(output.clone()))
     with torch.no_grad():
-        model(torch.tensor([tokens]))
-    return stages
+        result = model(torch.tensor([tokens]))
+    return [stage[0].numpy() for stage in (*stages, getattr(result, "logits", result))]
 
 
 def llamapy_stages(model: llamapy.Model, tokens: list[int]) -> list[np.ndarray]:
-    """The embedding, each layer's last node, and the logits."""
+    """The embedding, which some families scale, each layer's last node, and the logits."""
     stages = {}
     for node, values in model.trace(tokens):
-        if node.layer is not None or node.name in ("embed", "classifier"):
-            stages[node.name if node.layer is None else node.layer] = values
-    return list(stages.values())
+        if node.layer is not None or node.name in ("embed", "scale_embed"):
+            stages[node.layer] = values
+    return [*stages.values(), values]
 
 
 def compare(options: argparse.Namespace) -> None:

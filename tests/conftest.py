@@ -7,6 +7,7 @@ from support import FAMILIES, SMOLLM, TEMPLATE, build_hf_model, build_llama2c_mo
 
 import llamapy
 from llamapy.backends.cpu.target import current_target
+from llamapy.formats.locate import local_path
 from llamapy.loading.devices import open_device
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
@@ -60,12 +61,10 @@ def data():
 
 @pytest.fixture(scope="session")
 def smollm():
-    from huggingface_hub import snapshot_download
-
     try:
-        return Path(snapshot_download(SMOLLM, allow_patterns=["*.json", "model.safetensors"]))
-    except Exception as error:
-        pytest.skip(f"cannot download {SMOLLM}: {type(error).__name__}")
+        return local_path(SMOLLM)
+    except llamapy.Error as error:
+        pytest.skip(str(error))
 
 
 @pytest.fixture(scope="session")

@@ -47,4 +47,4 @@ def test_every_page_can_be_reached():
     assert {f"docs/{page.name}" for page in ROOT.glob("docs/*.md")} <= set(links(ROOT / "README.md"))
     for chapter, following in pairwise(CHAPTERS):
         assert following.name in links(chapter)
-    assert len(CHAPTERS) == 10
+    assert len(CHAPTERS) == 11

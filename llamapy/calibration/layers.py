@@ -36,11 +36,11 @@ class Stage(NamedTuple):
 
 
 def stages(nodes: list[Node]) -> Iterator[Stage]:
-    """Every matmul is in a stage, except the classifier."""
+    """Every matmul of the layers is in a stage."""
     start = 0
-    for _, group in groupby(nodes[:-1], type):
+    for _, group in groupby(nodes, type):
         run = list(group)
-        if matmuls := [node for node in run if isinstance(node, Matmul)]:
+        if matmuls := [node for node in run if isinstance(node, Matmul) and node.layer is not None]:
             following = nodes[start + len(run)]
             yield Stage(start, matmuls, following.a if isinstance(following, Add) else None)
         start += len(run)

@@ -7,6 +7,9 @@ from typing import Any, NamedTuple
 from ..tokenizer import Tokenizer
 
 THINKING_TAGS = {"<think>": "</think>", "[THINK]": "[/THINK]", "<seed:think>": "</seed:think>"}
+THINKING_TAGS |= {"<|channel>": "<channel|>"}  # Gemma 4's
+# gpt-oss writes its thinking and its answer as two messages, which would run together without these.
+CHANNEL_TAGS = {"<|channel|>", "<|message|>", "<|start|>", "<|end|>"}
 
 
 class Thinking(NamedTuple):
@@ -40,6 +43,7 @@ class SpecialTokens:
         ids = {tokenizer.bos_id, tokenizer.eos_id, *self._stop_ids}
         names = {"<unk>", *(tokenizer.named_tokens.get(f"{role}_token") for role in ("unk", "pad"))}
         tags = {*THINKING_TAGS, *THINKING_TAGS.values()}
+        tags |= CHANNEL_TAGS if tokenizer.control_tokens.keys() >= CHANNEL_TAGS else set()
         return {
             token: spelling
             for spelling, token in tokenizer.control_tokens.items()

@@ -9,7 +9,14 @@ from glob import escape
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from huggingface_hub import HfFileSystem, errors, list_repo_files, snapshot_download, try_to_load_from_cache
+from huggingface_hub import (
+    HfFileSystem,
+    constants,
+    errors,
+    list_repo_files,
+    snapshot_download,
+    try_to_load_from_cache,
+)
 from huggingface_hub.utils import tqdm
 
 from ..errors import Error
@@ -17,6 +24,9 @@ from ..progress import Progress
 from .diagnose import read_json
 from .gguf.reader import SHARD, only_model, supported_family
 from .hf.settings import read_config
+
+# Some machines set a timeout of years to mean none, and httpcore2 2.19 overflows on that.
+constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, 24 * 3600)
 
 _SMALL_FILES = ["config.json", "generation_config.json", "params.json", "adapter_config.json"]
 _SMALL_FILES += ["tokenizer.json", "tokenizer.model", "tokenizer_config.json", "added_tokens.json"]

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tokenizers
 from playwright.sync_api import expect, sync_playwright
-from support import build_hf_model, llamapy_command, prose, without_checksum
+from support import FAMILIES, build_hf_model, llamapy_command, prose, without_checksum
 
 import llamapy
 from llamapy.cli import main
@@ -167,3 +167,14 @@ def test_a_damaged_weight_is_named(tmp_path, tiny, capsys):
     path.write_bytes(without_checksum(path.read_bytes()).replace(start, b"\xff" * 64))
     assert main(["trace", str(path), "-i", "the", "-o", str(tmp_path / "page.html")]) == 1
     assert "layers.1.w3 computed NaN" in capsys.readouterr().err
+
+
+def test_each_token_s_experts_are_shown(browser, tmp_path, tiny):
+    folder = build_hf_model(tmp_path / "m", **FAMILIES["mixtral"])
+    trace = llamapy.load(folder).trace("the lazy fox")
+    routes = [values for node, values in trace if node.operation == "route"]
+    with opened(browser, write_page(folder, "the lazy fox", tmp_path / "page.html")) as page:
+        shown = page.locator("#experts .expert").all_inner_texts()
+        assert list(map(int, shown)) == np.array(routes)[:, :, :3].ravel().tolist()
+    with opened(browser, write_page(tiny, "the", tmp_path / "page.html")) as page:
+        expect(page.locator("#experts-section")).to_be_hidden()

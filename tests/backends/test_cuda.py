@@ -165,11 +165,12 @@ def test_matmul_at_real_sizes(name):
     [
         lambda g, a, b: g.add(a, b),
         lambda g, a, b: g.swiglu(g.add(a, a), b),
+        lambda g, a, b: g.geglu(g.softcap(a, 30), g.scale(b, 0.3)),
         lambda g, a, b: g.rmsnorm(a, normal(72), 1e-5),
         lambda g, a, b: g.rmsnorm(a, normal(12), 1e-5),
         lambda g, a, b: g.rope(a, g.rotations(normal(6), 1.3, PerStep.positions)),
     ],
-    ids=["add", "swiglu", "rmsnorm", "rmsnorm of heads", "rope"],
+    ids=["add", "swiglu", "geglu", "rmsnorm", "rmsnorm of heads", "rope"],
 )
 def test_an_operation_on_its_own(define):
     inputs = normal(2, 72) * [[1], [500]], normal(2, 72, seed=1)
@@ -226,6 +227,15 @@ def test_a_small_model_matches_the_cpu(tmp_path, name, family, layers):
     llamapy.export(folder, tmp_path / "model.bin", dtype=name)
     plain, model = on_both(tmp_path / "model.bin", layers)
     assert mean_kl(mixed_steps(plain), mixed_steps(model)) < MAX_KL[name]
+
+
+def test_layers_of_two_kinds_with_a_shared_cache_and_experts_on_the_cpu(tmp_path):
+    settings = (
+        FAMILIES["gemma4 moe"] | SMALL | {"head_dim": 8, "global_head_dim": 12, "num_kv_shared_layers": 1}
+    )
+    layers = {"num_hidden_layers": 3, "layer_types": ["sliding_attention", *["full_attention"] * 2]}
+    plain, model = on_both(build_hf_model(tmp_path, **settings | layers))
+    assert mean_kl(mixed_steps(plain), mixed_steps(model)) < MAX_KL["f32"]
 
 
 @pytest.mark.parametrize("window", [None, 40])

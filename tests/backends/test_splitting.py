@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from support import build_hf_model, check_pages, mixed_steps, random_tokens
+from support import FAMILIES, build_hf_model, check_pages, mixed_steps, random_tokens
 
 import llamapy
 from llamapy.backends.cpu.backend import Cpu
@@ -82,6 +82,19 @@ def test_any_number_of_layers_gives_the_same_bits_whatever_the_device_lacks(fold
     for layers in range(1, LAYERS + 1):
         with llamapy.load(folder, quantize=quantize, device="cuda", gpu_layers=layers) as model:
             np.testing.assert_array_equal(mixed_steps(model, 40), expected)
+            check_pages(model)
+
+
+@pytest.mark.parametrize(
+    ("family", "lacks"), [("gemma4 e", "columns"), ("gemma4 moe", "experts"), ("gpt-oss", "sink_attention")]
+)
+def test_so_does_a_later_family(tmp_path, offer, family, lacks):
+    plain = llamapy.load(folder := build_hf_model(tmp_path, **FAMILIES[family]))
+    offer(Other(lacks=lacks))
+    expected = mixed_steps(plain, 100)
+    for layers in range(1, plain.config.n_layers + 1):
+        with llamapy.load(folder, device="cuda", gpu_layers=layers) as model:
+            np.testing.assert_array_equal(mixed_steps(model, 100), expected)
             check_pages(model)
 
 

@@ -91,7 +91,7 @@ def test_the_correction_is_ridge_regression_from_the_weights():
     np.testing.assert_allclose(statistics.corrected(weights), expected, atol=1e-4)
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "gemma3"])
 @pytest.mark.parametrize("dtype", [None, "q4_0"])
 def test_a_sweep_gives_the_engines_logits(tmp_path, family, dtype):
     source = checkpoint(build_hf_model(tmp_path, **FAMILIES[family]), dtype)
@@ -103,7 +103,7 @@ def test_a_sweep_gives_the_engines_logits(tmp_path, family, dtype):
         np.testing.assert_array_equal(logits, model.logits(prompt))
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral nemo", "qwen2", "qwen3"])
+@pytest.mark.parametrize("family", ["llama", "mistral nemo", "qwen2", "qwen3", "granite", "gemma3"])
 @pytest.mark.parametrize("roles", ["wq wk wv", "wo", "w1 w3", "w2"])
 def test_balancing_leaves_the_function_as_it_was(tmp_path, family, roles):
     source = checkpoint(build_hf_model(tmp_path, **FAMILIES[family]))
@@ -119,7 +119,10 @@ def test_balancing_leaves_the_function_as_it_was(tmp_path, family, roles):
     np.testing.assert_allclose(balanced.logits(tokens), model_of(source).logits(tokens), atol=1e-3)
 
 
-@pytest.mark.parametrize("family", ["llama", "llama tied", "mistral", "mistral nemo", "qwen2", "qwen3"])
+@pytest.mark.parametrize(
+    "family",
+    ["llama", "llama tied", "mistral", "mistral nemo", "qwen2", "qwen3", "granite", "gemma3", "ministral3"],
+)
 def test_a_calibrated_file_is_as_large_and_closer_to_its_source(tmp_path, few_texts, family):
     source = build_hf_model(tmp_path / "source", **FAMILIES[family])
     paths = tmp_path / "calibrated.bin", tmp_path / "plain.bin"

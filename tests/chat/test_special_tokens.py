@@ -43,3 +43,22 @@ def test_a_call_that_is_only_thought_of_is_not_made(tmp_path, opening, closing, 
         (choice,) = server.client().chat.completions.create(model="", messages=HI, tools=CLOCK).choices
     assert choice.message.content == "".join(thought) + "Hello." * (not calls)
     assert [call.function.name for call in choice.message.tool_calls or ()] == ["clock"] * calls
+
+
+HARMONY = ["<|channel|>", "analysis", "<|message|>", "Hm.", "<|end|>", "<|start|>", "assistant", "Yes."]
+
+
+@pytest.mark.parametrize(
+    ("template", "reply", "end"),
+    [
+        ("openai-gpt-oss-120b", HARMONY, "<|return|>"),
+        ("google-gemma-4-31B-it", ["<|channel>", "thought", "<channel|>", "Yes."], "<turn|>"),
+        ("microsoft-Phi-3.5-mini-instruct", ["Yes."], "<|end|>"),
+    ],
+)
+def test_a_later_family_s_thinking_stays_marked_and_its_turn_ends(data, tmp_path, template, reply, end):
+    text, script = (data / f"templates/recent/{template}.jinja").read_text(), [*reply, end, "Too far."]
+    model = llamapy.load(build_parrot(tmp_path, script, text, [x for x in script if "<" in x]))
+    start = model.tokenizer.encode("the")  # the parrot would take the template's own tags for its cue
+    assert model.stream_reply(start).result().text == "".join(reply)
+    assert model.chat_tokens([*HI, {"role": "assistant", "content": "".join(reply)}, *HI])

@@ -21,7 +21,7 @@ MESSAGES = [{"role": "user", "content": "Explain in a few sentences why the sky 
 )
 def test_a_greedy_chat_equals_transformers(request, tmp_path, name):
     if not request.config.getoption("trained"):
-        pytest.skip('large downloads; `make test ARGS="--trained"` runs it')
+        pytest.skip("large downloads; --trained runs it")
     path = tmp_path / "m.bin"
     request.addfinalizer(lambda: path.unlink(missing_ok=True))
     llamapy.export(name, path, "f32")
