@@ -79,7 +79,7 @@ class Model:
         self.context, self.threads, self.gpu_layers = plan.context, plan.threads, plan.gpu_layers
         self.bytes_per_token = plan.models[0].bytes_per_token  # of the weights, that a step reads
         self.speculate = plan.speculate  # for the requests that start from now on
-        self._stop_ids = frozenset(source.ending_ids())
+        self._stop_ids, self._suppressed = frozenset(source.ending_ids()), source.suppressed_ids()
         self._special = SpecialTokens(self.tokenizer, self.metadata.get("chat_template"), self._stop_ids)
         runner, *self._drafts = (
             ModelRunner(one, load_tensors(one.tensors, progress), cache, placement)
@@ -134,7 +134,7 @@ class Model:
             constraint = self._schemas[stop_ids].constraint(grammar)
         elif options.ignore_eos:
             stop_ids = frozenset()
-        sampler = Sampler(options, prompt, count, constraint)
+        sampler = Sampler(options, prompt, count, constraint, self._suppressed)
         before = [] if reply else prompt  # a reply is decoded as the start of a text
         text = self.text_stream(before, options.stop, options.skip_special_tokens)
         shorten = chat.shorten if chat else None

@@ -1,6 +1,7 @@
 """Which special tokens show in a generated text, and which tags mark a model's thinking."""
 
-from collections.abc import Collection, Sequence
+import re
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -10,6 +11,18 @@ THINKING_TAGS = {"<think>": "</think>", "[THINK]": "[/THINK]", "<seed:think>": "
 THINKING_TAGS |= {"<|channel>": "<channel|>"}  # Gemma 4's
 # gpt-oss writes its thinking and its answer as two messages, which would run together without these.
 CHANNEL_TAGS = {"<|channel|>", "<|message|>", "<|start|>", "<|end|>"}
+
+_THOUGHT = re.compile(
+    r"\A(<\|channel\|>analysis.*?<\|channel\|>final<\|message\|>|<\|channel>.*?<channel\|>)", re.S
+)
+
+
+def without_thinking(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    """gpt-oss's and Gemma 4's templates leave out earlier thinking. They cannot find it themselves, because
+    a control token in a message is made plain text before they run."""
+    if message["role"] != "assistant" or not isinstance(content := message.get("content"), str):
+        return message
+    return {**message, "content": _THOUGHT.sub("", content)}
 
 
 class Thinking(NamedTuple):
@@ -43,7 +56,7 @@ class SpecialTokens:
         ids = {tokenizer.bos_id, tokenizer.eos_id, *self._stop_ids}
         names = {"<unk>", *(tokenizer.named_tokens.get(f"{role}_token") for role in ("unk", "pad"))}
         tags = {*THINKING_TAGS, *THINKING_TAGS.values()}
-        tags |= CHANNEL_TAGS if tokenizer.control_tokens.keys() >= CHANNEL_TAGS else set()
+        tags |= CHANNEL_TAGS if tokenizer.has_channels else set()
         return {
             token: spelling
             for spelling, token in tokenizer.control_tokens.items()

@@ -10,6 +10,7 @@ from ..errors import Error
 from ..system.isolation import Failed, call_isolated
 from ..system.nesting import TooDeep, check_nesting
 from ..tokenizer import Tokenizer
+from .special_tokens import without_thinking
 
 _REASONING = "reasoning_content", "thinking", "reasoning"  # a message's key for the same thing
 
@@ -74,7 +75,7 @@ class ChatTemplate:
             check_nesting([messages, variables])
         except TooDeep as error:
             raise Error(f"the messages are {error}") from None
-        messages, given = self._hidden(messages), self._hidden(variables)
+        messages, given = self._hidden(list(map(without_thinking, messages))), self._hidden(variables)
         text = self.render(messages, given)
         for name in "tools", "documents":  # or the model would answer without them, and no one know why
             if given.get(name) and self.try_render(messages, given | {name: None}) == text:
@@ -103,7 +104,9 @@ class ChatTemplate:
         turn = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": self._mark}]
         text = self.try_render(turn, {"add_generation_prompt": False})
         end = self._control.match(text.partition(self._mark)[2].lstrip())
-        return {self._tokenizer.control_tokens[end[0]]} if end else set()
+        if not end or (end[0] == "<|end|>" and self._tokenizer.has_channels):
+            return set()
+        return {self._tokenizer.control_tokens[end[0]]}
 
     def _hidden(self, value: Any) -> Any:
         if isinstance(value, str):

@@ -34,9 +34,9 @@ def choose_formats(source: Checkpoint, dtype: str | None, target: str = "bin") -
             # f16 errs far less than quantising does, but only f32 keeps every value as it is stored.
             narrow = (dtype or target == "bin") and holds(F16, tensor.columns)
             wider = F16 if narrow else F32
-            formats[name] = wider = (
-                BF16 if format is MXFP4 and holds(BF16, tensor.columns) else wider
-            )  # exactly
+            if format is MXFP4 and holds(BF16, tensor.columns):  # bf16 has each of its values
+                wider = BF16
+            formats[name] = wider
             if format.quantized and not target.startswith("llama2c"):
                 extra = wider.row_bytes(tensor.columns) - format.row_bytes(tensor.columns)
                 growth[format, wider] += tensor.rows * extra

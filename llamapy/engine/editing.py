@@ -90,13 +90,14 @@ class SequenceEditor:
 
     @property
     def free_pages(self) -> int:
-        """Of 32 tokens each, in the layers that see furthest. Those kept only for reuse count as free."""
+        """Of 32 tokens each. Those that are kept only for reuse count as free."""
         with self._locked():
-            return self._cache.groups[0].available
+            return min(group.available for group in self._cache.groups)
 
     @property
     def used_pages(self) -> int:
-        return self._cache.groups[0].limit - self.free_pages
+        with self._locked():
+            return max(group.limit - group.available for group in self._cache.groups)
 
     def remove(self, sequence: int, start: int = 0, stop: int | None = None) -> None:
         """Positions `start` to `stop`. Later tokens keep theirs."""

@@ -80,6 +80,7 @@ class Gemma(MixedWindows):
     hf_defaults |= {"tie_word_embeddings": True, "final_logit_softcapping": None}
     gguf_fields = Family.gguf_fields | {"rope.freq_base_swa": "sliding_rope_theta"}
     gguf_defaults = MixedWindows.gguf_defaults | {"rope.freq_base_swa": 10000.0, "final_logit_softcapping": 0}
+    gguf_defaults |= {"rope.freq_base": 1e6}
     gguf_half_split = True
 
     def layer_config(self, config: Any, index: int) -> LayerConfig:

@@ -83,9 +83,8 @@ class Gemma4(Gemma):
 
     def read_hf(self, settings: Settings) -> Settings:
         fields, last = super().read_hf(settings), settings["num_hidden_layers"] - 1
-        fields["full_layers"] = full = tuple(
-            sorted({*fields["full_layers"], last})
-        )  # as transformers insists
+        # transformers makes the last layer a full one, whatever the file says.
+        fields["full_layers"] = full = tuple(sorted({*fields["full_layers"], last}))
         unused = () if settings.get("enable_moe_block") else ("n_experts", "experts_per_token", "expert_dim")
         fields |= {field: settings.get(key) or None for field, (key, _) in without(OPTIONAL, *unused).items()}
         own = {"head_dim": settings["global_head_dim"]}
@@ -119,7 +118,7 @@ class Gemma4(Gemma):
             min(fields["full_layers"]),
             min({*layers} - {*fields["full_layers"]}, default=0),
         )
-        # These two may be listed by layer. Whatever else such a list says, the tensors' shapes will not fit.
+        # These two may be lists. One entry for each kind of layer is enough, as every shape is checked later.
         listed = keys["attention.head_count_kv"], keys["feed_forward_length"]
         heads, widths = (x if isinstance(x, list) else [x] * len(layers) for x in listed)
         if {keys[key] or keys[SLIDING_SIZES[0]] for key in SLIDING_SIZES} != {keys[SLIDING_SIZES[0]]}:

@@ -101,7 +101,7 @@ class Gemma4Weights(TransformerWeights):
 def layer_inputs(
     ops: Graph, config: Gemma4Config, weights: Gemma4Weights, x: Tensor, tokens: Any
 ) -> list[Any]:
-    """The E-series gives each layer an embedding of its own. That adds knowledge, and almost no reading."""
+    """The E-series gives each layer an embedding of its own. A token reads only one row of their table."""
     if not (width := config.layer_input_dim):
         return [None] * config.n_layers
     projected = ops.scale(ops.matmul(x, weights.layer_projection), config.dim**-0.5)

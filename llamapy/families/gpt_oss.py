@@ -1,4 +1,4 @@
-"""gpt-oss: experts, biases everywhere, a window in every other layer, and heads that can look at nothing."""
+"""gpt-oss: experts, biases everywhere, a window in every other layer, and attention with sinks."""
 
 from collections.abc import Collection
 from dataclasses import dataclass

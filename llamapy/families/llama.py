@@ -64,7 +64,6 @@ GGUF_FIELDS = {
     "attention.sliding_window": "sliding_window",
 }
 # Settings that would change the result, with the only value of each that the forward pass computes.
-# That does not hold for those among a family's fields.
 HF_FIXED: Settings = {
     "hidden_act": "silu",
     "attention_bias": False,

@@ -120,6 +120,12 @@ class Checkpoint:
         """Where generation stops: at the file's `stop_ids`, and at the tokens that are spelled as an end."""
         return sorted({*self.stop_ids, *self.tokenizer.end_ids()})
 
+    def suppressed_ids(self) -> list[int]:
+        """Never to be generated, such as the tokens that stand for an image."""
+        settings = self.metadata.get("generation_config")
+        listed = settings.get("suppress_tokens") if isinstance(settings, dict) else None
+        return valid_ids(listed, self.tokenizer) if isinstance(listed, list) else []
+
 
 def check_tensors(shapes: Iterable[tuple[str, Shape]], tensors: Tensors) -> None:
     unexpected = set(tensors)

@@ -34,8 +34,15 @@ class Sampler:
     """One request's choices, with a random stream of its own. The back end makes the draws."""
 
     def __init__(
-        self, options: Options, prompt: list[int], vocab_size: int, constraint: Constraint | None = None
+        self,
+        options: Options,
+        prompt: list[int],
+        vocab_size: int,
+        constraint: Constraint | None = None,
+        suppressed: list[int] | None = None,
     ) -> None:
+        """The model's makers forbid the `suppressed` tokens."""
+        self._suppressed = suppressed
         self._options, self._vocab_size, self.constraint = options, vocab_size, constraint
         top_k = options.top_k if options.top_k < vocab_size else 0
         self._settings = vocab_size, options.temperature, top_k, options.top_p, options.min_p
@@ -88,5 +95,7 @@ class Sampler:
         if options.presence_penalty or options.frequency_penalty:  # OpenAI's, which do not
             tokens, counts = np.fromiter(self._chosen, int), np.fromiter(self._chosen.values(), int)
             scores[tokens] -= options.presence_penalty + options.frequency_penalty * counts
+        if self._suppressed:
+            scores[self._suppressed] = -np.inf
         if self.constraint:
             self.constraint.rule_out(scores)

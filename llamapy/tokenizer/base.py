@@ -114,9 +114,14 @@ class Tokenizer(ABC):
         """What the model's prompts start with: BOS, or nothing."""
         return [self.bos_id] if self.adds_bos and self.bos_id is not None else []
 
+    @property
+    def has_channels(self) -> bool:
+        """As gpt-oss has. Its reply is several messages, so `<|end|>` does not end the reply."""
+        return None not in map(self.token_id, ("<|channel|>", "<|message|>"))
+
     def end_ids(self) -> list[int]:
         """The control tokens that are spelled as the end of a text or a turn, for files that list none."""
-        tokens = map(self.token_id, _ENDS)
+        tokens = map(self.token_id, _ENDS if self.has_channels else [*_ENDS, "<|end|>"])
         return [token for token in tokens if token is not None and not self.piece(token)]
 
     def decode(self, token_ids: Iterable[int]) -> str:

@@ -35,7 +35,7 @@ SPLITS = {
         "smollm starcoder refact command-r": Split((r"\p{N}", _GPT_2)),
         "gpt-2 phi-2 mpt olmo": Split((_GPT_2,)),
         "gpt-4o": Split((_WHOLE_CASED_WORDS + r"\p{N}{1,3}" + _SIGNS + r"[\r\n/]*" + _BREAKS,), True),
-        "tekken": Split((_CASED_WORDS + r"\p{N}" + _SIGNS + r"[\r\n/]*" + _BREAKS,), True, True),
+        "tekken pixtral": Split((_CASED_WORDS + r"\p{N}" + _SIGNS + r"[\r\n/]*" + _BREAKS,), True, True),
     }.items()
     for name in names.split()
 }
@@ -56,7 +56,9 @@ def serialize(vocabulary: Vocabulary, space_after_special: bool = True) -> bytes
     content["model"] |= {"type": "BPE", "vocab": ids}
     plain = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
     content["added_tokens"] = [
-        {"id": token, "content": spelling, "special": vocabulary.types[token] != TokenType.ADDED} | plain
+        {"id": token, "content": spelling, "special": vocabulary.types[token] != TokenType.ADDED}
+        | plain
+        | {"rstrip": vocabulary.strips(spelling)}
         for spelling, token in vocabulary.ids(*SPECIAL).items()
     ]
     return json.dumps({"version": "1.0"} | content, ensure_ascii=False).encode()

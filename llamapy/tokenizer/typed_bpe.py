@@ -19,6 +19,7 @@ class TypedBPE(Tokenizer):
         stored = parse_json(data)
         lists = stored["spellings"], stored["types"], stored["scores"]
         self._vocabulary = vocabulary = Vocabulary(*lists, adds_space=bool(stored["adds_space"]))
+        vocabulary.strips_after_special = bool(stored.get("strips_after_special")) or None
         pieces, scores = [spelling.replace("▁", " ") for spelling in vocabulary.spellings], vocabulary.scores
         if not (scores and all(type(score) is float and abs(score) <= 3.4028235e38 for score in scores)):
             raise Error("the tokenizer's scores are damaged")
@@ -37,8 +38,10 @@ class TypedBPE(Tokenizer):
         return cls(json.dumps(stored, ensure_ascii=False).encode())
 
     def _encode(self, text: str, control_tokens: bool) -> list[int]:
-        tokens = []
-        for index, part in enumerate(self._finders[control_tokens].split(text)):
+        tokens, parts = [], self._finders[control_tokens].split(text)  # text and special tokens take turns
+        for index, part in enumerate(parts):
+            if index and index % 2 == 0 and self._vocabulary.strips(parts[index - 1]):
+                part = part.lstrip()
             tokens += [self._special[part]] if index % 2 else self.bpe.encode(part.replace("▁", " "))
         return tokens
 

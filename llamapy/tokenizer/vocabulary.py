@@ -29,6 +29,10 @@ class Vocabulary:
     adds_space: bool = False
     merges: list[str] | None = None  # "left right", the earliest first
     split: str | None = None  # which of `tokenizer_json.SPLITS` cuts a text into words before that
+    strips_after_special: bool | None = None  # Phi-3's special tokens swallow the white space after them
+
+    def strips(self, spelling: str) -> bool:
+        return bool(self.strips_after_special) and spelling not in ("<unk>", "<s>", "<|endoftext|>")
 
     def ids(self, *types: int) -> dict[str, int]:
         """The tokens of some types, by their spelling."""

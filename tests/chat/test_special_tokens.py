@@ -1,8 +1,10 @@
 """Special tokens in a reply, and thinking that mentions a call."""
 
+import re
+
 import pytest
 from serving import HI, served
-from support import TEMPLATE, TOOL_TEMPLATES, build_parrot, edit_json, llamapy_command
+from support import TEMPLATE, TOOL_TEMPLATES, build_parrot, edit_gguf, edit_json, llamapy_command
 
 import llamapy
 
@@ -61,4 +63,39 @@ def test_a_later_family_s_thinking_stays_marked_and_its_turn_ends(data, tmp_path
     model = llamapy.load(build_parrot(tmp_path, script, text, [x for x in script if "<" in x]))
     start = model.tokenizer.encode("the")  # the parrot would take the template's own tags for its cue
     assert model.stream_reply(start).result().text == "".join(reply)
-    assert model.chat_tokens([*HI, {"role": "assistant", "content": "".join(reply)}, *HI])
+
+
+@pytest.mark.parametrize(
+    ("template", "thought"),
+    [
+        (
+            "openai-gpt-oss-120b",
+            "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>",
+        ),
+        ("google-gemma-4-31B-it", "<|channel>thought\nHm.<channel|>"),
+    ],
+)
+def test_their_thinking_is_left_out_of_the_next_turn(data, tmp_path, template, thought):
+    text = (data / f"templates/recent/{template}.jinja").read_text()
+    tags = re.findall("<.*?>", thought)
+    model = llamapy.load(build_parrot(tmp_path, ["Yes."], text, tags))
+    prompts = [
+        model.chat_tokens([*HI, {"role": "assistant", "content": x + "Yes."}, *HI]) for x in (thought, "")
+    ]
+    assert prompts[0] == prompts[1]
+
+
+def test_the_end_of_gpt_oss_s_thinking_is_no_end_in_any_template(tmp_path):
+    template = TEMPLATE.replace("</s>", "<|end|>")
+    model = llamapy.load(build_parrot(tmp_path, HARMONY, template, [x for x in HARMONY if "<" in x]))
+    assert model.stream_reply(model.tokenizer.encode("the")).result().text == "".join(HARMONY)
+
+
+def test_suppressed_tokens_are_never_generated(tmp_path):
+    folder = build_parrot(tmp_path / "m", ["<|image|>"], special=["<|image|>"])
+    image = llamapy.load(folder).generate("a", 1, temperature=0).tokens
+    edit_json(folder / "generation_config.json", suppress_tokens=[*image, 10**6])
+    llamapy.export(folder, tmp_path / "ours.gguf")
+    theirs = edit_gguf(tmp_path / "ours.gguf", tmp_path / "theirs.gguf", {"llamapy.metadata": None})
+    for source in folder, theirs:
+        assert image[0] not in llamapy.load(source).generate("a", 9, temperature=0, ignore_eos=True).tokens

@@ -224,3 +224,17 @@ def test_experts_are_not_calibrated(tmp_path):
     folder = build_hf_model(tmp_path / "hf", **FAMILIES["mixtral"])
     with pytest.raises(Error, match="mixtral models cannot be calibrated"):
         llamapy.export(folder, tmp_path / "m.bin", "q4_0", calibrate=True)
+
+
+@pytest.mark.parametrize(
+    ("family", "keys"),
+    [
+        ("gemma3", {"gemma3.mm.tokens_per_image": 256, "gemma3.vision.block_count": 27}),
+        ("smollm3", {"smollm3.attention.rope_pattern": [True, True, True, False, True]}),
+    ],
+)
+def test_keys_that_other_converters_write(tmp_path, family, keys):
+    llamapy.export(folder := build_hf_model(tmp_path / "hf", **FAMILIES[family]), tmp_path / "m.gguf")
+    assert_matches(
+        edit_gguf(tmp_path / "m.gguf", tmp_path / "theirs.gguf", keys), reference_logits(folder, TOKENS)
+    )

@@ -14,6 +14,7 @@ from llamapy import Error
 from llamapy.formats.gguf import header
 from llamapy.formats.locate import open_checkpoint, open_tokenizer
 from llamapy.quant.formats import FORMATS
+from llamapy.tokenizer import HuggingFaceTokenizer
 
 TOKENS = random_tokens(40)
 KEY = "tokenizer.ggml."
@@ -234,3 +235,11 @@ def test_keys_as_other_writers_leave_them(tmp_path, tiny, tiny_gguf):
     assert (source.tokenizer.eos_id, source.stop_ids) == (None, [1, 7])  # 1 is spelled </s>
     assert (source.config.rope_scaling.kind, source.config.rope_scaling.factor) == ("linear", 2)
     assert source.tokenizer.vocab_size == open_tokenizer(tiny).vocab_size < source.config.vocab_size
+
+
+def test_phi_3_s_special_tokens_swallow_white_space(data):
+    """The ids are those of `llama-tokenize`."""
+    tokenizer, text = open_tokenizer(data / "ggml-vocab-phi-3.gguf"), "<|user|>\nHi<|end|>\n<|assistant|>\n"
+    for one in tokenizer, type(tokenizer)(tokenizer.data), HuggingFaceTokenizer.of(tokenizer.vocabulary()):
+        assert one.encode(text) == [32010, 6324, 32007, 32001]
+    assert 32007 in tokenizer.end_ids()

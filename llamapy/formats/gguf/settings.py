@@ -16,6 +16,7 @@ from ..naming import Naming
 
 ROPE_TABLE = "rope_freqs.weight"  # divisors, despite the name; this is how GGUF has llama3 scaling
 LONGROPE_TABLES = "rope_factors_long.weight", "rope_factors_short.weight"
+SUPPRESSED = "tokenizer.ggml.suppress_tokens"
 
 _SAMPLING = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}
 _SAMPLING |= {name: name for name in ("top_k", "top_p", "min_p")}
@@ -34,6 +35,8 @@ def read_config(family: Family, keys: dict[str, Any], tensors: Tensors) -> Confi
     """Takes the RoPE tables out of `tensors`."""
     prefix, naming = f"{family.gguf_name}.", naming_of(family)
     own = {key.removeprefix(prefix): _tidy(value) for key, value in keys.items() if key.startswith(prefix)}
+    own = {key: value for key, value in own.items() if not key.startswith(("mm.", "vision.", "audio."))}
+    # A key that the family reads, such as the number of experts, may have any value.
     for key, supported in without(family.gguf_fixed, *family.gguf_fields).items():
         if own.get(key, supported) != supported:
             raise Error(f"{prefix}{key} {own[key]!r:.40} is not supported, only {supported!r}")
@@ -110,7 +113,8 @@ def _read_scaling(own: dict[str, Any], config: Config, tensors: Tensors) -> Rope
 def read_sampling(keys: dict[str, Any]) -> dict[str, Any]:
     """The makers' defaults, as a `generation_config` has them. To llama.cpp, a negative one means 0."""
     given = {ours: _tidy(keys.get(f"general.sampling.{key}")) for key, ours in _SAMPLING.items()}
-    return {name: max(value, 0) for name, value in given.items() if type(value) in (int, float)}
+    numbers = {name: max(value, 0) for name, value in given.items() if type(value) in (int, float)}
+    return numbers | ({"suppress_tokens": keys[SUPPRESSED]} if isinstance(keys.get(SUPPRESSED), list) else {})
 
 
 def _tidy(value: Any) -> Any:

@@ -16,6 +16,7 @@ PREFIX = "tokenizer.ggml."
 _STOP_IDS = "llamapy.stop_ids"  # GGUF's own keys have room for three
 _WHOLE = "tokenizer.huggingface.json"  # the source's own file, where the other keys would give other ids
 _NAMED = "llamapy.named_tokens"
+_STRIPS = "llamapy.strips_after_special"  # llama.cpp knows that of Phi-3 by its name
 # GGUF really spells "seperator" so.
 _ROLES = {"unk_token": "unknown", "pad_token": "padding", "sep_token": "seperator", "mask_token": "mask"}
 _REMEDY = "name the model's own tokenizer file with -z"
@@ -68,7 +69,11 @@ def _vocabulary(keys: dict[str, Any]) -> Vocabulary:
         return vocabulary
     by_merges = keys["model"] == "gemma4"  # whose scores mean nothing
     vocabulary.scores = scores = [0.0] * used if by_merges else array("scores", float, count)[:used]
-    vocabulary.adds_space = bool(keys.get("add_space_prefix", not by_merges))
+    architecture = str(keys.get("general.architecture"))
+    vocabulary.adds_space = bool(keys.get("add_space_prefix", not architecture.startswith("gemma")))
+    vocabulary.strips_after_special = bool(keys.get(_STRIPS, architecture == "phi3")) or None
+    if by_merges and (eos := vocabulary.ids(TokenType.NORMAL).get("<eos>")):  # some files take it for text
+        vocabulary.types[eos] = int(TokenType.CONTROL)
     merged = [scores[token] for piece, token in vocabulary.ids(TokenType.NORMAL).items() if len(piece) > 1]
     if len(set(merged)) == 1 < len(merged):
         if "merges" not in keys:
@@ -82,6 +87,7 @@ def with_special_tokens(tokenizer: Tokenizer, keys: dict[str, Any]) -> Tokenizer
     tokenizer.bos_id = valid_id(keys.get(PREFIX + "bos_token_id", tokenizer.bos_id), tokenizer)
     tokenizer.eos_id = valid_id(keys.get(PREFIX + "eos_token_id", tokenizer.eos_id), tokenizer)
     tokenizer.adds_bos = bool(keys.get(PREFIX + "add_bos_token", tokenizer.adds_bos))
+    tokenizer.adds_bos |= keys.get(PREFIX + "model") == "gemma4"  # as in llama.cpp: early files have it wrong
     with suppress(KeyError, TypeError, ValueError, AttributeError):  # the key is ours, and optional
         tokenizer.named_tokens = {name: text and str(text) for name, text in parse_json(keys[_NAMED]).items()}
     for name, role in _ROLES.items():
@@ -96,6 +102,7 @@ def read_stop_ids(tokenizer: Tokenizer, keys: dict[str, Any]) -> list[int]:
     if isinstance(keys.get(_STOP_IDS), list):
         return valid_ids(keys[_STOP_IDS], tokenizer)
     ends = [keys.get(f"{PREFIX}{name}_token_id") for name in ("eot", "eom")]
+    ends += [tokenizer.token_id("<|tool_response>")]  # Gemma 4 waits for a tool there
     return valid_ids([tokenizer.eos_id, *ends, *tokenizer.end_ids()], tokenizer)
 
 
@@ -118,7 +125,8 @@ def tokenizer_keys(tokenizer: Tokenizer, stop_ids: list[int], vocab_size: int, c
         "add_bos_token": bool(tokenizer.prefix),
         "add_space_prefix": vocabulary.adds_space,
     }
-    own = {_STOP_IDS: stop_ids, _NAMED: json.dumps(tokenizer.named_tokens)}
+    own: dict[str, Any] = {_STOP_IDS: stop_ids, _NAMED: json.dumps(tokenizer.named_tokens)}
+    own[_STRIPS] = None if vocabulary.split else bool(vocabulary.strips_after_special)
     if isinstance(tokenizer, HuggingFaceTokenizer) and (special := list(vocabulary.ids(*SPECIAL))):
         probe = "".join(f" a{text}a {text} a{text}{text}\n" for text in special)
         if _tokenizer_of(vocabulary).encode(probe) != tokenizer.encode(probe):

@@ -27,6 +27,7 @@ def write(source: Checkpoint) -> list[Part]:
         keys |= vocabulary.tokenizer_keys(source.tokenizer, source.stop_ids, config.vocab_size, chats)
     except Error as error:
         raise Error(f"GGUF cannot hold {error}. Use --format bin") from None
+    keys[settings.SUPPRESSED] = source.suppressed_ids()
     keys |= _template_keys(metadata.pop("chat_template", None)) | {METADATA: json.dumps(metadata)}
 
     tensors = settings.naming_of(family).from_ours(config, source.tensors)
