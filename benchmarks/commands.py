@@ -19,8 +19,8 @@ print(model("Once upon a time", max_tokens=1)["choices"][0]["text"], flush=True)
 """
 
 
-def _run(command: list[object], cwd: Path | None = None) -> subprocess.CompletedProcess[bytes]:
-    return subprocess.run(list(map(str, command)), capture_output=True, check=True, cwd=cwd)
+def _run(command: list[object]) -> subprocess.CompletedProcess[bytes]:
+    return subprocess.run(list(map(str, command)), capture_output=True, check=True)
 
 
 def reported_rate(command: list[object]) -> Iterator[float]:
@@ -65,18 +65,6 @@ def llama_bench(
     ]
     while True:
         yield float(re.findall(rb'"avg_ts": ([0-9.]+)', _run(command).stdout)[0])
-
-
-def batched_bench(
-    program: Path, path: Path, threads: int, sequences: int, length: int, steps: int, repack: bool
-) -> Iterator[float]:
-    """`llama-batched-bench` prints a table, whose eighth figure is the rate of decoding."""
-    sizes = ["-c", 4096, "-npl", sequences, "-npp", length, "-ntg", steps]
-    while True:
-        done = _run(
-            [program, "-m", path.name, "-t", threads, *sizes, *["-rtr"] * repack], path.parent
-        )  # it leaves a log
-        yield float(re.findall(rb"(?m)^\|(?: +[0-9.]+ \|){7} +([0-9.]+)", done.stdout + done.stderr)[-1])
 
 
 def beside_a_busy_process(trial: Trial) -> Iterator[float]:

@@ -145,7 +145,8 @@ class LlamaCpp:
         yield 0
         for first in range(length, length + MAX_DECODE, steps):
             for position in range(first, first + steps):
-                self._decode([(position, position, sequence, True) for sequence in range(len(prompts))])
+                tokens = random_prompt(len(prompts), position)  # equal ones would all choose the same experts
+                self._decode([(token, position, sequence, True) for sequence, token in enumerate(tokens)])
             yield steps * len(prompts)
 
     def _empty_context(self, sequences: int, length: int) -> None:

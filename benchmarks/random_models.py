@@ -70,5 +70,5 @@ def numbered_tokens(count: int) -> bytes:
     """A `tokenizer.bin`."""
     pieces = ["<unk>", "\n<s>\n", "\n</s>\n", *(f"<0x{byte:02X}>" for byte in range(256)), " "]
     pieces += [f" w{index}" for index in range(len(pieces), count)]
-    records = (struct.pack("<fi", 0, len(piece)) + piece.encode() for piece in pieces)
+    records = (struct.pack("<fi", -index, len(x)) + x.encode() for index, x in enumerate(pieces))
     return struct.pack("<i", max(map(len, pieces))) + b"".join(records)

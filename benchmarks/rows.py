@@ -63,17 +63,6 @@ class Rows:
         repacking = (0, 1) if self._options.ik_llama_bench else ()
         return [Entrant("ik_llama.cpp", partial(bench, repack, prompt, new)) for repack in repacking]
 
-    def _ik_batched(self, path: Path, sequences: int, length: int, steps: int) -> list[Entrant]:
-        program = self._options.ik_llama_bench and self._options.ik_llama_bench.with_name(
-            "llama-batched-bench"
-        )
-        bench = partial(commands.batched_bench, program, path, self._threads, sequences, length, steps)
-        return [
-            Entrant("ik_llama.cpp", partial(bench, repack))
-            for repack in (False, True)
-            if program and program.exists()
-        ]
-
     def _gguf(self, size: str, kind: str, table: str = "peers") -> Iterator[Row]:
         path, model = self._files.gguf(size, kind), f"{size} {kind}"
         steps = 64 if size in ("135M", "360M") else 24
@@ -91,8 +80,7 @@ class Rows:
             yield Row(table, "Decode after 4,096", model, entrants(engines.decode, 1, 4096, 32))
         if small or size in ("Granite MoE", *RANDOM):
             load = 16, 64 if small else 16, 24 if small else 8
-            work = entrants(engines.decode, *load) + self._ik_batched(path, *load)
-            yield Row(table, "Decode, 16 sequences", model, work)
+            yield Row(table, "Decode, 16 sequences", model, entrants(engines.decode, *load))
 
     def _avx2(self) -> Iterator[Row]:
         if not self._options.llama_cpp_avx2:

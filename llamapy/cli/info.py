@@ -8,7 +8,7 @@ from typing import Any
 
 from ..backends.cpu.target import current_target
 from ..backends.kv_memory import page_bytes
-from ..engine.runner import BATCH_CAPACITY
+from ..engine.runner import batch_capacity
 from ..families import FAMILIES
 from ..kv_cache import PAGE
 from ..loading.plan import plan_load
@@ -31,7 +31,7 @@ def main(options: Namespace) -> None:
     kernels = "numpy" if options.device == "numpy" else target.instruction_set
     groups = [group for one in plan.caches for group in one.groups]
     context_bytes = sum(
-        page_bytes(x.layers) * x.pages_for_prompt(context, [], BATCH_CAPACITY) for x in groups
+        page_bytes(x.layers) * x.pages_for_prompt(context, [], batch_capacity(config)) for x in groups
     )
     parameters = sum(math.prod(tensor.shape) for tensor in source.tensors.values())
     weight_bytes += 4 * parameters if kernels == "numpy" else 0  # its float32 copies

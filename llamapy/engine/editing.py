@@ -17,7 +17,6 @@ from ..formats.locate import PathLike
 from ..kv_cache import NO_PAGE, PAGE, UNLIMITED, Chunk, Sequence
 from ..tokenizer.base import checked_ids
 from .loop import Engine
-from .runner import BATCH_CAPACITY
 
 
 class Entry(NamedTuple):
@@ -243,7 +242,7 @@ class SequenceEditor:
         """In micro-batches. The n-th wanted slot's logits go to row `rows[n]`."""
         slots = ((index, slot) for index, c in enumerate(chunks) for slot in range(c.start, c.stop))
         wanted = [set(chunk.wanted) for chunk in chunks]
-        while micro_batch := list(islice(slots, BATCH_CAPACITY)):
+        while micro_batch := list(islice(slots, self._runner.capacity)):
             parts = []
             for index, group in groupby(micro_batch, key=lambda pair: pair[0]):
                 run = [slot for _, slot in group]

@@ -9,7 +9,7 @@ from ..sampling.draw import Draw
 from ..system.forking import hold_while_forking
 from .drafters import NewDrafter
 from .request import Request
-from .runner import BATCH_CAPACITY, ModelRunner
+from .runner import ModelRunner
 from .scheduler import Scheduler
 from .speculation import Speculator, was_drafted
 from .turns import Turns
@@ -20,8 +20,8 @@ class Engine:
 
     def __init__(self, runner: ModelRunner, new_drafter: NewDrafter | None = None) -> None:
         self.runner, self.cache = runner, runner.cache
-        self.scheduler = Scheduler(self.cache, BATCH_CAPACITY)
-        self._speculator = new_drafter and Speculator(new_drafter, self.cache, BATCH_CAPACITY)
+        self.scheduler = Scheduler(self.cache, runner.capacity)
+        self._speculator = new_drafter and Speculator(new_drafter, self.cache, runner.capacity)
         self.lock = threading.RLock()  # held while the cache or the back end is in use
         self._turns = Turns()
         hold_while_forking(self.lock)

@@ -11,9 +11,15 @@ from ..families.assembly import assemble_weights, record_graph
 from ..formats.checkpoint import Checkpoint
 from ..formats.session import fingerprint
 from ..kv_cache import UNLIMITED, Batch, Chunk, KVCache, Sequence
+from ..model import Config
 from ..quant.tiles import Weight
 
 BATCH_CAPACITY = 256  # tokens in a step: enough to keep the matmuls busy, and Ctrl-C waits for one step only
+
+
+def batch_capacity(config: Config) -> int:
+    """An expert gets only a share of a step's tokens, so it takes more of them to keep it busy."""
+    return 2 * BATCH_CAPACITY if getattr(config, "n_experts", None) else BATCH_CAPACITY
 
 
 class ModelRunner:
@@ -21,7 +27,8 @@ class ModelRunner:
         self, source: Checkpoint, tensors: dict[str, Weight], cache: KVCache, placement: Placement
     ) -> None:
         self.config, self.cache, self.placement = source.config, cache, placement
-        self._tensors, self._weight_file, self._batch = tensors, source.mapped, Batch(BATCH_CAPACITY)
+        self.capacity = batch_capacity(self.config)
+        self._tensors, self._weight_file, self._batch = tensors, source.mapped, Batch(self.capacity)
         self.weights = assemble_weights(self.config, tensors)
         self.graph = record_graph(self.config, self.weights, cache.layers)
         self.executor = Executor(self.graph.nodes, self._batch, cache, placement)
@@ -41,7 +48,7 @@ class ModelRunner:
                 cache.adopt(sequence, *cache.match(sequence, min(len(sequence.tokens), first_wanted)))
         while sequence.computed < len(sequence.tokens):
             with cache:
-                chunk = cache.next_chunk(sequence, BATCH_CAPACITY, first_wanted)
+                chunk = cache.next_chunk(sequence, self.capacity, first_wanted)
             if not chunk:  # the sequence keeps what it has, so that a later call need not start again
                 raise CacheFull("the KV cache is too full to compute a sequence again")
             logits = self.forward([chunk])

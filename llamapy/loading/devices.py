@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ..backends.cpu.backend import Cpu
 from ..backends.interface import Host
-from ..engine.runner import BATCH_CAPACITY
+from ..engine.runner import batch_capacity
 from ..errors import Error, missing_extra, whole_number
 from ..families.assembly import extra_shapes
 from ..kv_cache import PAGE, UNLIMITED, KVCache, pages_for
@@ -124,6 +124,6 @@ def _fixed_bytes(gpu: Gpu, model: Footprint, layers: int) -> int:
     widest = max(
         config.n_heads * padded(config.head_size), config.hidden_dim, *(shape[-1] for shape in matrices)
     )
-    step = 4 * BATCH_CAPACITY * (padded(config.vocab_size) + 12 * padded(widest))
+    step = 4 * batch_capacity(config) * (padded(config.vocab_size) + 12 * padded(widest))
     weights = sum(padded(size, min(ALLOCATION, 1 << size.bit_length())) for size in sizes)
     return weights + step + gpu.overhead_bytes

@@ -15,6 +15,7 @@ from .language import as_bytes, as_words, inline, prefetch, prefetch_to_l2, pref
 from .simd import (
     FLOAT_TILE_ROWS,
     INTEGER_TILE_ROWS,
+    LONG_JOB,
     TALL_TILE_ROWS,
     TILE_LANES,
     fetch_ahead,
@@ -23,8 +24,6 @@ from .simd import (
     zeros,
 )
 from .unpack import plain_form, unpacker
-
-LONG_JOB = 24  # tokens. From here on, arithmetic is the limit and memory is not
 
 
 class Task(NamedTuple):

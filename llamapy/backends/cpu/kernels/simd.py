@@ -42,6 +42,7 @@ _WIDTH, TILE_LANES, FLOAT_TILE_ROWS, INTEGER_TILE_ROWS, TALL_TILE_ROWS = {
 DOT_TAKES_FULL_BYTES = _SET.endswith("vnni")  # see `dot_unsigned`
 DOT_ADDS_PAIRS_FIRST = _SET in ("avx2", "portable")  # see `dot_pairs`
 MULTIPLIES_BF16 = _TARGET.multiplies_bf16  # see `dot_bf16`
+LONG_JOB = 8 if _SET == "avx2" else 24  # tokens. From here on, arithmetic is a matmul's limit, and not memory
 FETCH_DISTANCE = 6144  # bytes; see `fetch_ahead`
 
 _FLOATS, _INTS = ir.VectorType(ir.FloatType(), _WIDTH), ir.VectorType(I32, _WIDTH)
