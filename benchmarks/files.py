@@ -13,7 +13,7 @@ LLAMA2C_SHAPES = {"15M": (288, 768, 6, 6, 6, 32000, 256), "110M": (768, 2048, 12
 
 
 TRAINED = {"Granite MoE": "ibm-granite/granite-3.1-1b-a400m-instruct", "SmolLM3": "HuggingFaceTB/SmolLM3-3B"}
-RANDOM = "Qwen3 MoE, 8 layers", "Gemma 3 1B"
+RANDOM = "Qwen3 MoE", "Gemma 3 1B"
 
 
 def hub_id(size: str) -> str:

@@ -26,7 +26,7 @@ SHAPES = {  # the first two are SmolLM2's with a vocabulary of 32,000, and the t
         full_layers=every(6, 26),
     ),
     # Qwen3-30B-A3B has 48 such layers. With these, 24 GB hold each engine's copy in Q8_0.
-    "Qwen3 MoE, 8 layers": Qwen3MoeConfig(
+    "Qwen3 MoE": Qwen3MoeConfig(
         *(2048, 6144, 8, 32, 4, 128, 151936, 32768, False, 1e6, 1e-6),
         qk_norm=True,
         family="qwen3_moe",
