@@ -81,7 +81,6 @@ GGUF_FIXED |= dict.fromkeys(["expert_count", "expert_used_count", "expert_shared
 class Family:
     name = "llama"  # the `model_type` of config.json
     extras = ""  # in words, what it computes that LLaMA does not
-    mark = ""  # a field of `Config` that tells this family, in a `.bin` or GGUF file that does not name it
     fixed: Settings = {}  # fields of `Config` that all its models have
     config_type: type[Any] = Config
     weights_type: type[Any] = TransformerWeights

@@ -40,7 +40,7 @@ def forward(ops: Graph, config: Any, weights: TransformerWeights, state: RunStat
 
 
 class Ministral3(Mistral):
-    name, mark, extras, config_type = "ministral3", "", "queries that grow with position", Ministral3Config
+    name, extras, config_type = "ministral3", "queries that grow with position", Ministral3Config
     forward = staticmethod(forward)
     hf_class = "Ministral3ForCausalLM"
     hf_defaults = {"max_position_embeddings": 262144, "num_key_value_heads": 8, "head_dim": 128}

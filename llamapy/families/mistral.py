@@ -5,7 +5,7 @@ from .llama import Family, Settings, check_alike
 
 
 class Mistral(Family):
-    name, mark, hf_class = "mistral", "sliding_window", "MistralForCausalLM"
+    name, hf_class = "mistral", "MistralForCausalLM"
     hf_defaults = {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096}
 
     def read_hf(self, settings: Settings) -> Settings:

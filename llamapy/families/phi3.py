@@ -43,7 +43,7 @@ class PartialRope(RopeConfig):
 
 
 class Phi3(Mistral):
-    name, mark, extras, config_type = "phi3", "", "partial RoPE", Phi3Config
+    name, extras, config_type = "phi3", "partial RoPE", Phi3Config
     tensor_names = Family.tensor_names | {
         "wq": Names("self_attn.qkv_proj.weight", "attn_qkv.weight", turned=True),
         "wk": Names("self_attn.qkv_proj.weight", "attn_qkv.weight", turned=True),

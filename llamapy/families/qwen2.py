@@ -23,7 +23,7 @@ class Qwen2Layer(Layer):
 
 
 class Qwen2(Family):
-    name, mark, extras, fixed = "qwen2", "qkv_bias", "q, k and v biases", {"qkv_bias": True}
+    name, extras, fixed = "qwen2", "q, k and v biases", {"qkv_bias": True}
     tensor_names = Family.tensor_names | {
         "bq": Names("self_attn.q_proj.bias", "attn_q.bias", turned=True),
         "bk": Names("self_attn.k_proj.bias", "attn_k.bias", turned=True),

@@ -29,7 +29,7 @@ class BiasedQwen3Layer(Qwen3Layer, Qwen2Layer):
 
 
 class Qwen3(Qwen2):
-    name, mark, extras, fixed = "qwen3", "qk_norm", "q and k norms", {"qk_norm": True}
+    name, extras, fixed = "qwen3", "q and k norms", {"qk_norm": True}
     tensor_names = Qwen2.tensor_names | {
         "q_norm": Names("self_attn.q_norm.weight", "attn_q_norm.weight", turned=True),
         "k_norm": Names("self_attn.k_norm.weight", "attn_k_norm.weight", turned=True),

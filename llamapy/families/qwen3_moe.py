@@ -29,7 +29,7 @@ class Qwen3MoeLayer(mixtral.ExpertsLayer, Qwen3Layer):
 
 
 class Qwen3Moe(Qwen3):
-    name, mark, extras = "qwen3_moe", "", "q and k norms and experts"
+    name, extras = "qwen3_moe", "q and k norms and experts"
     config_type, input_scalers = Qwen3MoeConfig, {}
     tensor_names = Qwen3.tensor_names | mixtral.expert_names(
         "mlp.gate.weight",

@@ -41,6 +41,7 @@ class Node:
 
     def __init_subclass__(cls) -> None:
         cls.operation = re.sub(r"\B([A-Z])", r"_\1", cls.__name__).lower()
+        cls.__doc__ = cls.__doc__ or cls.operation  # or `dataclass` writes one, which slows each start
         dataclass(cls, eq=False, repr=False)
 
     def __repr__(self) -> str:

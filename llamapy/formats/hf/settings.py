@@ -45,7 +45,9 @@ def _supported_family(given: dict[str, Any]) -> Family:
     if model_type == "mistral" and "full_attention" in str(given.get("layer_types")):
         model_type = "ministral"  # as transformers has it
     if not (family := FAMILIES.get(model_type)):
-        raise Error(f"model_type {model_type!r:.40} is not supported, only {', '.join(FAMILIES | WRAPPERS)}")
+        raise Error(
+            f"model_type {model_type!r:.40} is not supported, only {', '.join([*FAMILIES, *WRAPPERS])}"
+        )
     method = given.get("quantization_config")
     if method and (name := method.get("quant_method") if isinstance(method, dict) else method) != "mxfp4":
         remedy = "use the unquantised weights, or GGUF"
