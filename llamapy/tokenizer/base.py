@@ -15,7 +15,7 @@ MAX_CHARACTERS_PER_TOKEN = 256  # above any real vocabulary's longest piece
 _PART = 1 << 15  # characters
 
 _ENDS = ["</s>", "<|end_of_text|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>"]
-_ENDS += ["<eos>", "<end_of_turn>", "<turn|>", "<|return|>", "<|call|>"]  # Gemma's and gpt-oss's
+_ENDS += ["<eos>", "<end_of_turn>", "<turn|>"]  # Gemma's
 _MARKER = re.compile(r"<[|\uff5c].+[|\uff5c]>")  # fine-tunes often forget to mark these as special
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
@@ -121,7 +121,9 @@ class Tokenizer(ABC):
 
     def end_ids(self) -> list[int]:
         """The control tokens that are spelled as the end of a text or a turn, for files that list none."""
-        tokens = map(self.token_id, _ENDS if self.has_channels else [*_ENDS, "<|end|>"])
+        tokens = map(
+            self.token_id, _ENDS + (["<|return|>", "<|call|>"] if self.has_channels else ["<|end|>"])
+        )
         return [token for token in tokens if token is not None and not self.piece(token)]
 
     def decode(self, token_ids: Iterable[int]) -> str:
