@@ -66,7 +66,7 @@ class Rows:
     def _gguf(self, size: str, kind: str, table: str = "peers") -> Iterator[Row]:
         path, model = self._files.gguf(size, kind), f"{size} {kind}"
         steps = 64 if size in ("135M", "360M") else 24
-        # OpenVINO reads none of the other families, nor the Q5_0 in the smaller SmolLM2s' Q4_K_M.
+        # OpenVINO's default reader opens neither the other families nor the Q5_0 in a small model's Q4_K_M.
         readable = table == "peers" and kind in QUANTIZED and (kind != "Q4_K_M" or size == "1.7B")
         entrants = partial(entering, self._engines(path, openvino=readable))
         yield Row(

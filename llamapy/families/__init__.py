@@ -38,6 +38,7 @@ FAMILIES = Records(
     gemma4_unified_text="gemma4.Gemma4Unified",
     gpt_oss="gpt_oss.GptOss",
 )
+# A field of `Config` that LLaMA lacks, and the family that it tells. The first that is set decides.
 _MARKS = {"qk_norm": "qwen3", "qkv_bias": "qwen2", "sliding_window": "mistral"}
 
 
