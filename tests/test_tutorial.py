@@ -152,7 +152,12 @@ def test_the_exercise_that_adds_an_operation(own_copy, tmp_path):
         ("operators.py", "exp(-g)", "exp(-g", "'(' was never closed"),
         ("operators.py", "load(gate.data + i, BLOCK)", "load(gate.data, i)", "must be constants"),
         ("operators.py", "def add(job: Job,", "def add(job,", "needs a type annotation"),
-        ("simd.py", "n = rounded - ROUNDER", "n = rounded % ROUNDER", "mod(Vector(float32, 1, 32), float64)"),
+        (
+            "exponential.py",
+            "n = rounded - ROUNDER",
+            "n = rounded % ROUNDER",
+            "mod(Vector(float32, 1, 32), float64)",
+        ),
     ],
 )
 def test_a_kernel_that_does_not_compile_names_its_line(own_copy, tmp_path, file, old, new, cause):

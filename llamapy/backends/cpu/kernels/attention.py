@@ -18,6 +18,7 @@ from numba import float32
 from ....kv_cache import PAGE
 from ....quant.formats import BLOCK
 from ..abi import MAX_CACHED, MAX_QUERIES, SEGMENT, Floats, Heads, Ints, Job, Rows, Span, Step, Words
+from .exponential import exp, rough_exp
 from .language import as_floats, as_halves, as_words, inline, prefetch, prefetch_to_l2, read, round_up, row
 from .operators import clear_padding
 from .simd import (
@@ -25,13 +26,11 @@ from .simd import (
     TILE_LANES,
     Vector,
     dot_bf16,
-    exp,
     fma,
     load,
     max_lanes,
     maximum,
     narrow,
-    rough_exp,
     scalar,
     store,
     sum_lanes,

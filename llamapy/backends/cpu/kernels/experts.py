@@ -10,9 +10,10 @@ from numba import float32, int64
 
 from ....quant.formats import BLOCK
 from ..abi import ExpertProducts, Floats, Job, Rows, Words
+from .exponential import exp
 from .language import as_words, call, inline, row
 from .operators import clear_padding
-from .simd import exp, fma, load, store, zeros
+from .simd import fma, load, store, zeros
 
 READING_COST = 4  # bringing a tile in from memory takes about as long as multiplying it by so many tokens
 

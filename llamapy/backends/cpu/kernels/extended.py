@@ -6,9 +6,10 @@ from numba import float32
 
 from ....quant.formats import BLOCK
 from ..abi import Floats, Ints, Job, Rows
+from .exponential import exp
 from .language import inline, row
 from .operators import clear_padding
-from .simd import Vector, exp, load, maximum, minimum, store
+from .simd import Vector, load, maximum, minimum, store
 
 
 def scale(job: Job, out: Rows, x: Rows, factor: Floats) -> None:

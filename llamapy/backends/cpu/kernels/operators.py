@@ -10,8 +10,9 @@ from numba import float32
 
 from ....quant.formats import BLOCK
 from ..abi import Floats, Ints, Job, Rows
+from .exponential import exp
 from .language import inline, row
-from .simd import exp, fma, load, scalar, sqrt, store, sum_lanes, zeros
+from .simd import fma, load, scalar, sqrt, store, sum_lanes, zeros
 
 
 def rmsnorm(job: Job, out: Rows, x: Rows, weight: Floats, epsilon: float) -> None:

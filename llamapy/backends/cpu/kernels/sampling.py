@@ -8,8 +8,9 @@ from numba import float32
 from ....quant.formats import BLOCK
 from ....sampling.draw import NO_TOKEN, Draw
 from ..abi import DIGITS, Floats, Ints, Job, Rows, Words
+from .exponential import exp
 from .language import as_floats, as_words, inline, read, round_up, row
-from .simd import exp, float_bits, load, max_lanes, maximum, scalar, store, sum_lanes, zeros
+from .simd import float_bits, load, max_lanes, maximum, scalar, store, sum_lanes, zeros
 
 MIN_PROBABILITY = 1e-37  # a token less likely than this is ruled out
 ALL = float32(2)  # a probability that no sum passes, however it rounds
