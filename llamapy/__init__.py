@@ -9,25 +9,47 @@ if TYPE_CHECKING:
     from .analysis.perplexity import Perplexity
     from .analysis.tracing import Trace
     from .api import Model, Session, load
+    from .chat.request import ChatOptions
+    from .chat.scanner import Event
+    from .engine.async_stream import AsyncStream
+    from .engine.completion import Completion, ToolCall
     from .engine.editing import Entry, SequenceEditor
-    from .engine.stream import Completion, Stream
+    from .engine.stream import Stream
     from .exporting import export
     from .sampling.logprobs import Logprob
+    from .sampling.options import Options
 
-_HOMES = {"Logprob": "sampling.logprobs", "Entry": "engine.editing", "export": "exporting"}
-_HOMES |= {"Perplexity": "analysis.perplexity", "Trace": "analysis.tracing"}  # `api` has the others
+_HOMES = {
+    "analysis.perplexity": ["Perplexity"],
+    "analysis.tracing": ["Trace"],
+    "api": ["Model", "Session", "load"],
+    "chat.request": ["ChatOptions"],
+    "chat.scanner": ["Event"],
+    "engine.async_stream": ["AsyncStream"],
+    "engine.completion": ["Completion", "ToolCall"],
+    "engine.editing": ["Entry", "SequenceEditor"],
+    "engine.stream": ["Stream"],
+    "exporting": ["export"],
+    "sampling.logprobs": ["Logprob"],
+    "sampling.options": ["Options"],
+}
 
 __all__ = [
+    "AsyncStream",
     "CacheFull",
+    "ChatOptions",
     "Completion",
     "Entry",
     "Error",
+    "Event",
     "Logprob",
     "Model",
+    "Options",
     "Perplexity",
     "SequenceEditor",
     "Session",
     "Stream",
+    "ToolCall",
     "Trace",
     "export",
     "load",
@@ -36,6 +58,7 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     """Import on first use, so that the command line is in charge of Ctrl-C before the slow imports."""
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f".{_HOMES.get(name, 'api')}", __name__), name)
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f".{module}", __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,44 +1,34 @@
 """What programs call: `load`, and the `Model` that it returns."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, closing
-from functools import cached_property, partial
+from collections.abc import Sequence
+from contextlib import closing
+from functools import partial
 from itertools import product
-from numbers import Number
-from typing import TYPE_CHECKING, Any, NamedTuple, Self, overload
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
-from .chat.conversation import Conversation, Message, chat_defaults, checked_messages
-from .chat.special_tokens import SpecialTokens
-from .chat.template import LLAMA_2, ChatTemplate
+from .chat.conversation import Message
 from .convert.dtypes import converted
 from .convert.memory import load_tensors
 from .engine.drafters import ModelDrafter, NewDrafter, PromptLookup
 from .engine.editing import SequenceEditor
 from .engine.loop import Engine
-from .engine.request import Generation, ScoredGeneration
 from .engine.runner import ModelRunner
-from .engine.stream import Completion, Stream
-from .errors import Error, PromptTooLong, whole_number
-from .formats import llama2c
+from .engine.starting import Prompt, Starter
+from .errors import Error, whole_number
 from .formats.locate import PathLike
+from .generating import Generating
 from .graph import Graph
 from .loading.plan import LoadPlan, plan_load
 from .loading.resources import SMALL_MODEL_BYTES
 from .progress import Progress, no_progress
-from .sampling.options import OPTION_NAMES, Options
-from .sampling.sampler import Sampler
-from .sampling.schema import Schemas, json_rule
 from .system.inputs import Inputs
-from .tokenizer import TextStream
 from .tokenizer.base import checked_ids
 
 if TYPE_CHECKING:  # generating does not need these, so the methods that do import them
     from .analysis.perplexity import Perplexity
     from .analysis.tracing import Trace
-
-type Prompt = str | Sequence[int]
 
 
 class Session(NamedTuple):
@@ -58,18 +48,20 @@ def load(
     gpu_layers: int | None = None,
     *,
     cache_memory: int | str | None = None,
+    chat_template: str | None = None,
     progress: Progress = no_progress,
 ) -> Model:
     """Open a `.bin`, GGUF or PyTorch file, a Hugging Face or Meta folder, or a hub id."""
-    sizes = {"threads": threads, "context": context, "quantize": quantize, "cache_memory": cache_memory}
+    options: dict[str, Any] = {"threads": threads, "context": context, "quantize": quantize}
+    options |= {"cache_memory": cache_memory, "speculate": speculate, "chat_template": chat_template}
     with Inputs() as inputs:
-        plan = plan_load(source, tokenizer, draft, device, gpu_layers, progress, speculate=speculate, **sizes)
+        plan = plan_load(source, tokenizer, draft, device, gpu_layers, progress, **options)
     model = Model(plan, progress)
     inputs.check_unchanged()
     return model
 
 
-class Model:
+class Model(Generating):
     """A loaded model. Threads may share it, and their requests then run in one batch."""
 
     def __init__(self, plan: LoadPlan, progress: Progress = no_progress) -> None:
@@ -78,9 +70,6 @@ class Model:
         self.config, self.tokenizer, self.metadata = source.config, source.tokenizer, source.metadata
         self.context, self.threads, self.gpu_layers = plan.context, plan.threads, plan.gpu_layers
         self.bytes_per_token = plan.models[0].bytes_per_token  # of the weights, that a step reads
-        self.speculate = plan.speculate  # for the requests that start from now on
-        self._stop_ids, self._suppressed = frozenset(source.ending_ids()), source.suppressed_ids()
-        self._special = SpecialTokens(self.tokenizer, self.metadata.get("chat_template"), self._stop_ids)
         runner, *self._drafts = (
             ModelRunner(one, load_tensors(one.tensors, progress), cache, placement)
             for one, cache, placement in zip(sources, plan.caches, plan.placements, strict=True)
@@ -93,127 +82,30 @@ class Model:
             new_drafter = partial(ModelDrafter, self._drafts[0], shared_ids)
         elif plan.models[0].weight_bytes >= SMALL_MODEL_BYTES:
             new_drafter = lambda _: PromptLookup()  # noqa: E731
-        self._engine: Engine | None = Engine(runner, new_drafter)
-        self._cache = SequenceEditor(self._engine, self.context)
-        self._schemas: dict[frozenset[int], Schemas] = {}  # by the tokens that end a reply
+        self._starter: Starter | None = Starter(
+            Engine(runner, new_drafter), source, self.context, plan.speculate
+        )
+        self._cache = SequenceEditor(self.engine, self.context)
 
-    @overload
-    def generate(self, prompt: Prompt, *arguments: Any, **options: Any) -> Completion: ...
-    @overload
-    def generate(self, prompt: list[Prompt], *arguments: Any, **options: Any) -> list[Completion]: ...
-    def generate(self, prompt: Any, *arguments: Any, **options: Any) -> Any:
-        """Continue a prompt, or a list of prompts as one batch. The options are the fields of `Options`."""
-        many = isinstance(prompt, list | tuple) and not (prompt and isinstance(prompt[0], Number))
-        checked = Options(*arguments, **options)  # once, since an iterator can be read only once
-        prompts = prompt if many else [prompt]
-        done = _complete(lambda one: self._start(self.prompt_tokens(one), checked), prompts)
-        return done if many else done[0]
-
-    def stream(self, prompt: Prompt, *arguments: Any, **options: Any) -> Stream:
-        """The continuation, in strings that join to `generate`'s text."""
-        return self._start(self.prompt_tokens(prompt), Options(*arguments, **options))
-
-    def _start(
-        self,
-        prompt: list[int],
-        options: Options,
-        reply: bool = False,
-        chat: Conversation | None = None,
-        grammar: str | None = None,
-    ) -> Stream:
-        """Hand the engine a request. Nothing is computed until a stream is read."""
-        engine, count, constraint = self.engine, self.tokenizer.vocab_size, None
-        stop_ids = self._stop_ids | self.chat_template.end_of_turn if reply else self._stop_ids
-        checked_ids(options.logit_bias or (), count)
-        checked_ids(prompt if options.score_prompt else (), count)
-        if options.json_schema is not None:
-            grammar = "start: " + json_rule(options.json_schema)
-        if grammar:
-            if stop_ids not in self._schemas:
-                self._schemas[stop_ids] = Schemas(self.tokenizer, stop_ids)
-            constraint = self._schemas[stop_ids].constraint(grammar)
-        elif options.ignore_eos:
-            stop_ids = frozenset()
-        sampler = Sampler(options, prompt, count, constraint, self._suppressed)
-        before = [] if reply else prompt  # a reply is decoded as the start of a text
-        text = self.text_stream(before, options.stop, options.skip_special_tokens)
-        shorten = chat.shorten if chat else None
-        kind = ScoredGeneration if options.score_prompt else Generation
-        request = kind(prompt, options, sampler, text, stop_ids, self.context, shorten, self.speculate)
-        return Stream(engine, request, chat)
-
-    @overload
-    def chat(self, messages: Sequence[Message], *arguments: Any, **options: Any) -> Completion: ...
-    @overload
-    def chat(self, messages: list[list[Message]], *arguments: Any, **options: Any) -> list[Completion]: ...
-    def chat(
-        self,
-        messages: Any,
-        *arguments: Any,
-        template_variables: Mapping[str, Any] | None = None,
-        **options: Any,
-    ) -> Any:
-        """The assistant's next message, or that of each conversation in a list."""
-        many = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
-        start = partial(self._start_chat, template_variables, self._chat_options(*arguments, **options))
-        done = _complete(start, messages if many else [messages])
-        return done if many else done[0]
-
-    def stream_chat(
-        self,
-        messages: Sequence[Message],
-        *arguments: Any,
-        template_variables: Mapping[str, Any] | None = None,
-        **options: Any,
-    ) -> Stream:
-        return self._start_chat(template_variables, self._chat_options(*arguments, **options), messages)
-
-    def _start_chat(
-        self, variables: Mapping[str, Any] | None, options: Options, messages: Sequence[Message]
-    ) -> Stream:
-        conversation = self._conversation(messages, variables)
-        return self._start(self._startable(conversation.prompt()), options, reply=True, chat=conversation)
-
-    def chat_tokens(
-        self,
-        messages: Sequence[Message],
-        template_variables: Mapping[str, Any] | None = None,
-        *,
-        drop_turns: bool = True,
-    ) -> list[int]:
-        """The ids that `chat` starts from."""
-        conversation = self._conversation(messages, template_variables)
-        return conversation.prompt() if drop_turns else conversation.whole_prompt()
-
-    def stream_reply(self, prompt: Sequence[int], grammar: str | None = None, **options: Any) -> Stream:
-        """`stream_chat` for the ids of `chat_tokens`, so it drops no turns. The grammar is in Lark."""
-        tokens = self._startable(prompt)
-        return self._start(tokens, self._chat_options(**options), reply=True, grammar=grammar)
-
-    def text_stream(
-        self, prompt: Sequence[int], stop: Sequence[str], skip_special_tokens: bool
-    ) -> TextStream:
-        """Turns the tokens that follow a prompt into text."""
-        return TextStream(self.tokenizer, prompt, stop, partial(self._special.text, skip=skip_special_tokens))
-
-    def _chat_options(self, *arguments: Any, **options: Any) -> Options:
-        defaults = chat_defaults(self.metadata.get("generation_config"))
-        unset = {name: defaults[name] for name in OPTION_NAMES[len(arguments) :] if name in defaults}
-        return Options(*arguments, **unset | options)
-
-    @cached_property
-    def chat_template(self) -> ChatTemplate:
-        source = self.metadata.get("chat_template")
-        if not (source or self.metadata.get("origin") == llama2c.ORIGIN):
-            raise Error("this model has no chat template; `llamapy run` and `generate` continue a prompt")
-        return ChatTemplate(source or LLAMA_2, self.tokenizer)
+    @property
+    def starter(self) -> Starter:
+        """For a front end, such as the server, that needs more than `generate` and `chat`."""
+        if not self._starter:
+            raise Error("the model is closed")
+        return self._starter
 
     @property
     def engine(self) -> Engine:
-        """For a front end, such as the server, that runs the steps itself."""
-        if not self._engine:
-            raise Error("the model is closed")
-        return self._engine
+        return self.starter.engine
+
+    @property
+    def speculate(self) -> bool:
+        """For the requests that start from now on."""
+        return self.starter.speculate
+
+    @speculate.setter
+    def speculate(self, speculate: bool) -> None:
+        self.starter.speculate = speculate
 
     @property
     def cache(self) -> SequenceEditor:
@@ -244,7 +136,7 @@ class Model:
         """float32, (len(token_ids), vocab_size): row i scores the token that follows the first i + 1."""
         from .analysis.scoring import score
 
-        tokens = self._checked(token_ids)
+        tokens = self.starter.checked(token_ids)
         return score(self.engine, tokens, len(tokens))
 
     @property
@@ -278,25 +170,20 @@ class Model:
         if against and cut_into_windows(against.tokenizer, text, context, chunks) != windows:
             raise Error("the two models tokenise this text differently, so their predictions do not compare")
         for model, window in product([self, against or self], windows):
-            model._checked(window)
+            model.starter.checked(window)
         reference = partial(logit_rows, against.engine) if against else None
         return measure(windows, partial(logit_rows, self.engine), reference, progress)
 
     def prompt_tokens(self, prompt: Prompt) -> list[int]:
         """The ids that generation starts from. Text gets BOS if the model expects it; ids never do."""
-        if isinstance(prompt, str):
-            if self.tokenizer.far_exceeds(prompt, self.context):
-                size = f"{len(prompt):,} characters"
-                raise PromptTooLong(f"the prompt has {size}, but the context holds {self.context} tokens")
-            prompt = self.tokenizer.encode(prompt, bos=self.tokenizer.adds_bos or not prompt)
-        return self._startable(prompt)
+        return self.starter.prompt_tokens(prompt)
 
     def close(self) -> None:
-        if self._engine:
-            self._engine.close()
+        if self._starter:
+            self.engine.close()
             for draft in self._drafts:
                 draft.executor.close()
-            self._engine, self._drafts = None, []
+            self._starter, self._drafts = None, []
             del self.weights, self._cache
 
     def __enter__(self) -> Self:
@@ -304,32 +191,3 @@ class Model:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    def _conversation(self, messages: Sequence[Message], variables: Mapping[str, Any] | None) -> Conversation:
-        if not isinstance(variables, Mapping | None):
-            raise Error("template_variables must map names to values")
-        encode = partial(self.chat_template.encode, variables=variables or {}, limit=self.context)
-        return Conversation(checked_messages(messages), encode, self.context)
-
-    def _startable(self, token_ids: Sequence[int]) -> list[int]:
-        tokens = self._checked(token_ids)
-        if not tokens:
-            raise Error("the prompt has no tokens, and no BOS to start from; give a prompt")
-        return tokens
-
-    def _checked(self, token_ids: Sequence[int]) -> list[int]:
-        """Kernels check no bounds, so every token passes through here."""
-        tokens = checked_ids(token_ids, self.config.vocab_size)
-        if len(tokens) > self.context:
-            size = f"{len(tokens)} tokens"
-            raise PromptTooLong(f"the prompt has {size}, but the context holds {self.context}; shorten it")
-        return tokens
-
-
-def _complete(start: Callable[[Any], Stream], prompts: Sequence[Any]) -> list[Completion]:
-    """Start every prompt before reading any, so that they share batches. An error cancels the rest."""
-    with ExitStack() as stack:
-        streams = [stack.enter_context(closing(start(prompt))) for prompt in prompts]
-        for number, stream in enumerate(streams):
-            stream.postpone(number)
-        return [stream.result() for stream in streams]

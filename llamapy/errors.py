@@ -10,6 +10,17 @@ class Error(Exception):
     """Bad input. The message is one line that names the cause and, where there is one, the remedy."""
 
 
+class BadOption(Error):
+    """For a front end that tells its caller which option is at fault."""
+
+    def __init__(self, option: str, cause: str) -> None:
+        super().__init__(option, cause)
+        self.option = option
+
+    def __str__(self) -> str:
+        return ": ".join(self.args)
+
+
 class CacheFull(Error):
     """The KV cache has too few free pages."""
 

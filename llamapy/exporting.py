@@ -9,6 +9,8 @@ from typing import NamedTuple
 from xxhash import xxh3_128
 
 from .calibration import Calibration, Calibrator
+from .chat.named_templates import template_text
+from .chat.template import ChatTemplate
 from .convert.dtypes import choose_formats, converted
 from .convert.memory import made_in_order
 from .errors import Error, whole_number
@@ -41,6 +43,7 @@ def export(
     calibrate: bool = False,
     calibration_text: str | None = None,
     seed: int = 0,
+    chat_template: str | None = None,
     progress: Progress = no_progress,
 ) -> Exported:
     """Write anything that `load` opens in a file format, with its matrices in `dtype` or as stored."""
@@ -51,9 +54,12 @@ def export(
     if dtype not in (None, *(dtypes := TARGETS[format].dtypes)):
         raise Error(f"the {format} format cannot have the dtype {dtype!r}; choose from {', '.join(dtypes)}")
     _check_calibration(dtype, calibrate, calibration_text, seed)
+    template = chat_template and template_text(chat_template)
 
     with Inputs() as inputs:
-        original = open_checkpoint(source, tokenizer, progress)
+        original = open_checkpoint(source, tokenizer, progress).with_template(template)
+        if template:
+            ChatTemplate(template, original.tokenizer)  # a damaged one must not be stored
         model = converted(original, choose_formats(original, dtype, format))
         calibrator = Calibrator(original, model) if calibrate else None
         with about(path):

@@ -1,7 +1,9 @@
 """How slow work reports on itself. The library prints nothing; a front end shows these."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 type Progress = Callable[[str, int, int], None]  # (what is being done, how much is done, how much in all)
 
@@ -10,6 +12,20 @@ notice = logging.getLogger("llamapy").info
 
 def no_progress(task: str, done: int, total: int) -> None:
     pass
+
+
+_listener: ContextVar[Progress] = ContextVar("progress", default=no_progress)
+
+
+@contextmanager
+def reporting_to(progress: Progress) -> Iterator[None]:
+    """For work that starts too deep inside to be handed a callback, as compiling does."""
+    with _listener.set(progress):
+        yield
+
+
+def report(task: str, done: int, total: int) -> None:
+    _listener.get()(task, done, total)
 
 
 def megabytes(size: int) -> str:

@@ -1,2 +1,2 @@
-"""Messages in, replies out. `template` turns messages into tokens, `conversation` fits them into the
-context, and `tools` reads and constrains tool calls."""
+"""Messages in, replies out. A `request` makes its prompt with the `template`, fitted into the context by
+`conversation`. `reply` parts what the model writes into `thinking`, text and the calls of `tools`."""

@@ -2,12 +2,14 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import cache
 from itertools import takewhile
 from typing import Any
 
 from ..errors import Error, PromptTooLong
 from ..progress import notice
+from ..system.nesting import parse_json
 
 type Message = Mapping[str, Any]
 type Encoder = Callable[[list[Message]], list[int] | None]  # None: far too long to be worth tokenising
@@ -24,7 +26,7 @@ def chat_defaults(generation_config: Any) -> dict[str, Any]:
     options = {ours: given[key] for key, ours in _CONFIG_KEYS.items() if given.get(key) is not None}
     if given.get("do_sample") is False:
         options["temperature"] = 0
-    return {"max_tokens": None, "temperature": 0.7} | options
+    return options
 
 
 def checked_messages(messages: Any) -> list[Message]:
@@ -41,6 +43,28 @@ def checked_messages(messages: Any) -> list[Message]:
             case _:
                 raise Error(f"message {number} must have a 'role', and text as its 'content'")
     return checked
+
+
+def with_plain_calls(message: Message) -> Message:
+    """Each call in the form that templates know, with its arguments as values and not as JSON text."""
+    if not message.get("tool_calls"):
+        return {key: value for key, value in message.items() if key != "tool_calls"}
+    calls, given = [], message["tool_calls"]
+    for call in given if isinstance(given, list | tuple) else [given]:
+        match call:
+            case {"function": {"name": str()}}:
+                function = call["function"]
+            case {"name": str() as name}:
+                function = {"name": name, "arguments": call.get("arguments")}
+            case _:
+                raise Error(
+                    "a message's tool_calls must be a list, each with a function's name and arguments"
+                )
+        arguments = function.get("arguments") or {}
+        with suppress(ValueError):  # a call that was cut short stays as it is
+            arguments = parse_json(arguments) if isinstance(arguments, str) else arguments
+        calls.append({"type": "function", **call, "function": {**function, "arguments": arguments}})
+    return {**message, "tool_calls": calls}
 
 
 def _is_text(part: Any) -> bool:
@@ -67,7 +91,7 @@ def count_dropped(messages: list[Message], tokens: list[int], encode: Encoder) -
     """`tokens` are the last message and its prompt. How many messages did that leave out? 0 if unknown."""
     *earlier, reply = messages
     prompt = cache(lambda dropped: encode(without_oldest(earlier, dropped)) or [])
-    cuts, shortest = [0, *_turn_starts(earlier)], len(tokens) - len(str(reply.get("content")).encode())
+    cuts, shortest = [0, *_turn_starts(earlier)], len(tokens) - len(str(reply).encode())
     for cut in cuts[bisect_left(cuts, True, key=lambda cut: 0 < len(prompt(cut)) <= len(tokens)) :]:
         if tokens[: len(prompt(cut))] == prompt(cut):
             return cut

@@ -2,7 +2,7 @@
 
 import re
 import secrets
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -10,35 +10,21 @@ from ..errors import Error
 from ..system.isolation import Failed, call_isolated
 from ..system.nesting import TooDeep, check_nesting
 from ..tokenizer import Tokenizer
-from .special_tokens import without_thinking
+from .thinking import GRANITE, Thinking, ThinkingTags, tags_of
 
+_HI = {"role": "user", "content": "Hi"}
 _REASONING = "reasoning_content", "thinking", "reasoning"  # a message's key for the same thing
-
-# What run.c writes in its chat mode.
-LLAMA_2 = """
-{%- set system = messages[0].content if messages[0].role == 'system' else '' %}
-{%- for message in messages[1 if messages[0].role == 'system' else 0:] %}
-    {%- if message.role == 'user' %}
-        {{- bos_token + '[INST] ' }}
-        {{- '<<SYS>>\\n' + system + '\\n<</SYS>>\\n\\n' if system and loop.first }}
-        {{- message.content + ' [/INST]' }}
-    {%- elif message.role == 'assistant' %}
-        {{- ' ' + message.content + eos_token }}
-    {%- else %}
-        {{- raise_exception('only the first message may be from another than user or assistant') }}
-    {%- endif %}
-{%- endfor %}"""
 
 
 class ChatTemplate:
-    def __init__(self, source: Any, tokenizer: Tokenizer) -> None:
-        """`source` is a template, or a list of named ones."""
-        self._tokenizer = tokenizer
+    def __init__(self, source: Any, tokenizer: Tokenizer, stop_ids: Collection[int] = ()) -> None:
+        """`source` is a template, or a list of named ones. `stop_ids` end any text of the model."""
+        self.tokenizer, self._stop_ids = tokenizer, frozenset(stop_ids)
         try:
             listed = [{"name": "default", "template": source}] if isinstance(source, str) else source
             named = {entry["name"]: entry["template"] for entry in listed}
-            self._plain, self._with_tools = named["default"], named.get("tool_use", named["default"])
-            for text in {self._plain, self._with_tools}:
+            self.source, self._with_tools = named["default"], named.get("tool_use", named["default"])
+            for text in {self.source, self._with_tools}:
                 call_isolated("chat.sandbox", "check", text)
         except (KeyError, TypeError, Failed) as error:
             raise Error(f"the model's chat template is damaged ({error})") from None
@@ -50,13 +36,13 @@ class ChatTemplate:
         self._control = tokenizer.control_pattern
 
     def render(self, messages: list[Any], variables: Mapping[str, Any]) -> str:
-        tokenizer = self._tokenizer
+        tokenizer = self.tokenizer
         ends = {"bos_token": tokenizer.bos_id, "eos_token": tokenizer.eos_id}
         named = {name: tokenizer.spelling(token) for name, token in ends.items() if token is not None}
         context = _without_nulls(named | tokenizer.named_tokens)
         context |= {"add_generation_prompt": True, "tools": None, "documents": None, **variables}
         context["messages"] = list(map(_as_templates_expect, messages))
-        source = self._plain if context["tools"] is None else self._with_tools
+        source = self.source if context["tools"] is None else self._with_tools
         try:
             return call_isolated("chat.sandbox", "render", source, context)
         except Failed as error:
@@ -69,18 +55,20 @@ class ChatTemplate:
         except Error:
             return ""
 
-    def encode(self, messages: list[Any], variables: Mapping[str, Any], limit: int) -> list[int] | None:
-        """None if there are far more than `limit` tokens. The template writes BOS, if there is one."""
-        try:
-            check_nesting([messages, variables])
-        except TooDeep as error:
-            raise Error(f"the messages are {error}") from None
-        messages, given = self._hidden(list(map(without_thinking, messages))), self._hidden(variables)
-        text = self.render(messages, given)
-        for name in "tools", "documents":  # or the model would answer without them, and no one know why
-            if given.get(name) and self.try_render(messages, given | {name: None}) == text:
-                raise Error(f"this model's chat template ignores `{name}`; describe them in a message")
-        tokenizer, control = self._tokenizer, self._tokenizer.control_tokens
+    def render_unfinished(self, messages: list[Any], variables: Mapping[str, Any]) -> str:
+        """Up to the end of the last message's content."""
+        *earlier, last = messages
+        marked = [*earlier, {**last, "content": f"{last['content']}{self._mark}end "}]
+        text, found, after = self.render(marked, {**variables, "add_generation_prompt": False}).partition(
+            f"{self._mark}end"
+        )
+        if not found:
+            raise Error("the chat template leaves out the last message, so it cannot be continued")
+        return text if after.startswith(" ") else text.rstrip()  # the template trims what it writes
+
+    def tokens(self, text: str, limit: int) -> list[int] | None:
+        """Of a rendered prompt, which has BOS if there is one. None if there are far more than `limit`."""
+        tokenizer, control = self.tokenizer, self.tokenizer.control_tokens
         if tokenizer.far_exceeds(self._marked.sub("?", text), limit):
             return None
 
@@ -99,18 +87,62 @@ class ChatTemplate:
         return tokens + tokenizer.encode(pending)
 
     @cached_property
-    def end_of_turn(self) -> set[int]:
-        """The control token that the template writes after a reply. Not every model's settings list it."""
-        turn = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": self._mark}]
-        text = self.try_render(turn, {"add_generation_prompt": False})
-        end = self._control.match(text.partition(self._mark)[2].lstrip())
-        if not end or (end[0] == "<|end|>" and self._tokenizer.has_channels):
-            return set()
-        return {self._tokenizer.control_tokens[end[0]]}
+    def _after_reply(self) -> str:
+        turn = [_HI, {"role": "assistant", "content": self._mark}]
+        return self.try_render(turn, {"add_generation_prompt": False}).partition(self._mark)[2].lstrip()
+
+    @cached_property
+    def stop_ids(self) -> frozenset[int]:
+        """With the control token that the template writes after a reply. Not every model's files list it."""
+        end = self._control.match(self._after_reply)
+        if not end or self.thinking_tags.closing.startswith(end[0]):
+            return self._stop_ids
+        return self._stop_ids | {self.tokenizer.control_tokens[end[0]]}
+
+    @cached_property
+    def stop_strings(self) -> list[str]:
+        """An end of turn that the vocabulary lacks, as when the template is not the model's own."""
+        end = re.match(r"<\|\w+\|>", self._after_reply)
+        return [end[0]] if end and end[0] not in self.tokenizer.control_tokens else []
+
+    @property
+    def end_spellings(self) -> list[str]:
+        return [*map(self.tokenizer.spelling, self.stop_ids), *self.stop_strings]
+
+    @cached_property
+    def thinking_tags(self) -> ThinkingTags:
+        return tags_of(self.source, self.tokenizer)
+
+    @cached_property
+    def always_thinks(self) -> bool:
+        """The template knows of thinking, but has no switch for it."""
+        if self.thinking_tags.opening not in self.source:
+            return False
+        return len({self.try_render([_HI], thinking_switch(on)) for on in (False, True)}) == 1
+
+    def thinking_after(self, prompt: Sequence[int], variables: Mapping[str, Any]) -> Thinking:
+        tokenizer, tags = self.tokenizer, self.thinking_tags
+        if variables.get("thinking") and "<response></response>" in self.source:
+            tags = GRANITE
+        spelled = (tokenizer.piece(token) or tokenizer.spelling(token).encode() for token in prompt[-48:])
+        end = b"".join(spelled).decode(errors="replace").rstrip()
+        if end.endswith(tags.opening):
+            return Thinking(tags, is_open=True, is_expected=True)
+        asked = variables.get("enable_thinking", variables.get("thinking"))
+        able = tags.in_vocabulary(tokenizer) or (bool(asked) and tags.opening in self.source)
+        return Thinking(tags, is_expected=able and asked is not False and not end.endswith(tags.closing))
+
+    def hidden(self, value: Any) -> Any:
+        """A copy of what a caller gave, in which control tokens will stay text."""
+        try:
+            check_nesting(value)
+        except TooDeep as error:
+            raise Error(f"the messages are {error}") from None
+        return self._hidden(value)
 
     def _hidden(self, value: Any) -> Any:
         if isinstance(value, str):
-            ids = self._tokenizer.control_tokens
+            ids = self.tokenizer.control_tokens
             return self._control.sub(lambda match: f"{self._mark}{ids[match[0]]}{self._mark}", value)
         if isinstance(value, Mapping):
             return {self._hidden(key): self._hidden(item) for key, item in value.items()}
@@ -124,9 +156,14 @@ class ChatTemplate:
         return None
 
 
+def thinking_switch(on: bool) -> dict[str, bool]:
+    """Templates have two names for it."""
+    return {"enable_thinking": on, "thinking": on}
+
+
 def _as_templates_expect(message: Mapping[str, Any]) -> dict[str, Any]:
     """They test whether a key is there, and differ in their names for a reply's thinking."""
-    given = _without_nulls(message)
+    given = {key: value for key, value in message.items() if value is not None or key == "content"}
     if keys := [key for key in _REASONING if key in given]:
         return {"thinking": given[keys[0]], **given, "reasoning_content": given[keys[0]]}
     return given

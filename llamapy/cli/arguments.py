@@ -1,13 +1,15 @@
 """What users may type."""
 
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import Action, ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn
 
-MODEL_HELP = "a .bin, GGUF or PyTorch file, a Hugging Face or Meta folder, or a hub id (owner/name[/file])"
+HUB_ID = "owner/name[/file][:Q4_K_M][@revision]"
+MODEL_HELP = f"a .bin, GGUF or PyTorch file, a Hugging Face or Meta folder, or a hub id ({HUB_ID})"
 DEVICE_HELP = "cuda: an NVIDIA GPU; numpy: the slow reference, which compiles nothing"
-_TEXT_OPTIONS = {"-i": "--prompt", "-y": "--system"} | {x: x for x in ("--prompt", "--system", "--stop")}
+_TEXT_OPTIONS = {"-i": "--prompt", "-y": "--system"}
+_TEXT_OPTIONS |= {name: name for name in ("--prompt", "--system", "--stop", "--regex")}
 
 
 class Parser(ArgumentParser):
@@ -18,8 +20,17 @@ class Parser(ArgumentParser):
         self.exit(2, f"llamapy: {message}; see `{self.prog} --help`\n")
 
 
+class _Version(Action):
+    def __call__(self, parser: ArgumentParser, *_: Any) -> None:
+        from importlib.metadata import version  # slow to import
+
+        print("llamapy", version("llamapy"))
+        parser.exit()
+
+
 def parse(argv: list[str]) -> Namespace:
     parser = Parser(prog="llamapy", description="Run LLaMA models. `llamapy MODEL` is `llamapy run MODEL`.")
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, summary: str, *option_groups: Callable[[ArgumentParser], None]) -> None:
@@ -27,10 +38,12 @@ def parse(argv: list[str]) -> Namespace:
         for add_options in option_groups:
             add_options(subparser)
 
-    generating = _model, _optional_text, _run, _sampling, _loading
-    command("run", "continue a prompt", *generating)
-    command("chat", "have a conversation", *generating)
-    command("batch", "complete every line of a JSON Lines file", _model, _batch, _sampling, _loading)
+    generating = _optional_text, _run, sampling, _loading
+    command("run", "answer a question, or continue a prompt", _model, _question, *generating)
+    command("chat", "have a conversation", _model, *generating)
+    command("list", "show the downloaded models that can run", _json)
+    command("pull", "download a model from the Hugging Face hub", _pull, _json)
+    command("batch", "complete every line of a JSON Lines file", _model, _batch, sampling, _loading)
     command("serve", "answer OpenAI's HTTP API", _model, _serve, _loading)
     command("export", "convert a model to another format", partial(_model, name="SOURCE"), _export, _json)
     command("info", "describe a model, and how it would run here", _model, _loading, _json)
@@ -41,9 +54,11 @@ def parse(argv: list[str]) -> Namespace:
     command("graph", "show the recorded graph and its memory", _model, _graph, _loading, _json)
     command("ladder", "time one matmul, from the naive loop to the production kernel", _threads, _json)
 
-    if argv and argv[0] not in (*commands.choices, "-h", "--help"):
+    if argv and argv[0] not in (*commands.choices, "-h", "--help", "--version"):
         argv = ["run", *argv]
     options = parser.parse_args(_attach_texts(argv))
+    if options.command == "run" and options.question and (options.prompt is not None or options.mode):
+        parser.error("give either a question, or a raw prompt with -i and -m")
     if options.command == "run" and options.mode == "chat":
         options.command = "chat"
     return options
@@ -54,6 +69,25 @@ def _model(parser: ArgumentParser, name: str = "MODEL") -> None:
     parser.add_argument("-z", "--tokenizer", metavar="FILE", help="tokenizer.bin, .model, .json or GGUF")
 
 
+def _question(parser: ArgumentParser) -> None:
+    summary = "asked through the chat template. Piped input, or the file of -f, goes in front of it"
+    parser.add_argument("question", nargs="*", metavar="QUESTION", help=summary)
+
+
+def _pull(parser: ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=HUB_ID)
+    _quantize(parser, "it need fit in memory only when quantised like this")
+
+
+def _quantize(parser: ArgumentParser, summary: str) -> None:
+    parser.add_argument("--quantize", type=str.lower, choices=["q8_0", "q4_0"], help=summary)
+
+
+def _template(parser: ArgumentParser) -> None:
+    summary = "in place of the model's: a Jinja file, or chatml, llama2 or llama3"
+    parser.add_argument("--chat-template", metavar="FILE_OR_NAME", help=summary)
+
+
 def _threads(parser: ArgumentParser) -> None:
     parser.add_argument("--threads", type=int, metavar="N", help="default: the usable physical cores")
 
@@ -61,9 +95,12 @@ def _threads(parser: ArgumentParser) -> None:
 def _loading(parser: ArgumentParser, context: str = "default and limit: the trained length") -> None:
     _threads(parser)
     parser.add_argument("--context", type=int, metavar="N", help=context)
-    parser.add_argument("--quantize", choices=["q8_0", "q4_0"], help="quantise while loading")
+    _quantize(parser, "quantise while loading")
+    _template(parser)
     parser.add_argument("--cache-memory", metavar="SIZE", help="the KV cache's limit, such as 2GB")
-    parser.add_argument("--device", choices=["cpu", "cuda", "numpy"], default="cpu", help=DEVICE_HELP)
+    parser.add_argument(
+        "--device", type=str.lower, choices=["cpu", "cuda", "numpy"], default="cpu", help=DEVICE_HELP
+    )
     parser.add_argument("--gpu-layers", type=int, metavar="N", help="default with cuda: as many as fit")
     drafting = parser.add_mutually_exclusive_group().add_argument
     drafting("--draft", metavar="MODEL", help="let this small model draft the next tokens")
@@ -77,7 +114,7 @@ def _json(parser: ArgumentParser) -> None:
 
 def _text(parser: ArgumentParser, required: bool = True) -> None:
     text = parser.add_mutually_exclusive_group(required=required)
-    text.add_argument("-i", "--prompt", metavar="TEXT")
+    text.add_argument("-i", "--prompt", metavar="TEXT", help="the text, as it is")
     text.add_argument("-f", "--file", help="read the text from a UTF-8 file; - is standard input")
 
 
@@ -88,12 +125,18 @@ def _run(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("-n", "--steps", type=int, metavar="N", help="positions, the prompt's too; 0 is the whole context")
     add("-y", "--system", metavar="TEXT", help="the system prompt of a chat")
-    add("-m", "--mode", choices=["generate", "chat"], help="as in llama2.c: `run -m chat` is `chat`")
+    add(
+        "-m",
+        "--mode",
+        type=str.lower,
+        choices=["generate", "chat"],
+        help="as in llama2.c: `run -m chat` is `chat`",
+    )
     add("--session", metavar="FILE", help="resume from this file, and save the cache and messages in it")
     add("--no-echo", action="store_true", help="print the continuation alone")
 
 
-def _sampling(parser: ArgumentParser) -> None:
+def sampling(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("sampling", "A chat's defaults come from its model.").add_argument
     add("-t", "--temperature", type=float, metavar="T", help="0 is argmax; default: 1.0, or 0.7 in a chat")
     add("-p", "--top-p", type=float, metavar="P", help="0 or 1 turns it off; default: 0.9")
@@ -110,6 +153,9 @@ def _sampling(parser: ArgumentParser) -> None:
     add("--stop", action="append", default=[], metavar="TEXT", help="end before this text; may be repeated")
     add("--special", action="store_true", help="also print the control tokens that frame a text or a turn")
     add("--json-schema", metavar="FILE", help="write only JSON that fits this schema")
+    add("--regex", metavar="PATTERN", help="write only a text that matches this")
+    add("--grammar", metavar="FILE", help="write only a text that this Lark grammar allows")
+    add("--think", action=BooleanOptionalAction, help="in a chat; default: as the template has it")
 
 
 def _batch(parser: ArgumentParser) -> None:
@@ -135,8 +181,9 @@ def _serve(parser: ArgumentParser) -> None:
 def _export(parser: ArgumentParser) -> None:
     add, formats = parser.add_argument, ["bin", "llama2c-v0", "llama2c-v1", "llama2c-v2", "gguf", "hf"]
     add("output", metavar="OUTPUT")
-    add("--dtype", choices=["f32", "f16", "bf16", "q8_0", "q4_0"], help="default: as stored")
-    add("--format", choices=formats, help="default: gguf for a .gguf name, else bin")
+    _template(parser)
+    add("--dtype", type=str.lower, choices=["f32", "f16", "bf16", "q8_0", "q4_0"], help="default: as stored")
+    add("--format", type=str.lower, choices=formats, help="default: gguf for a .gguf name, else bin")
     add("--force", action="store_true", help="replace a different file of that name")
     summary = "take minutes to make q4_0 more accurate, on text that the model writes or on this"
     add("--calibrate", nargs="?", const=True, default=False, metavar="TEXT_FILE", help=summary)
@@ -170,7 +217,7 @@ def _trace(parser: ArgumentParser) -> None:
 
 def _graph(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("--format", choices=["text", "mermaid"], default="text")
+    add("--format", type=str.lower, choices=["text", "mermaid"], default="text")
     add("--layers", type=int, metavar="N", help="show only the first N; default: all, or 8 in Mermaid")
     add("--fused", action="store_true", help="show the steps that the CPU makes of the graph")
 

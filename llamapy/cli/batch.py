@@ -17,11 +17,11 @@ from ..progress import notice
 from ..system.files import nearest_folder
 from ..system.inputs import Inputs
 from .common import load_model, loading_options, progress_bars
-from .generation import sampling_options
+from .generation import chat_options
 
 
 def main(options: Namespace) -> None:
-    defaults, path = sampling_options(options), Path(options.output)
+    defaults, path = chat_options(options), Path(options.output)
     if options.max_tokens is not None:
         defaults["max_tokens"] = options.max_tokens
     if options.output == "-" or (path.exists() and not path.is_file()):

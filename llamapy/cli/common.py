@@ -1,8 +1,10 @@
 """What the commands share: loading with a progress bar, reading a text, and printing a report."""
 
 import json
+import os
 import signal
 import sys
+import time
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,8 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from ..api import Model, load
+from ..chat.named_templates import NAMED, template_text
 from ..errors import Error
-from ..progress import Progress, megabytes, no_progress, printable
+from ..progress import Progress, megabytes, no_progress, printable, reporting_to
 from ..system.inputs import note_input
 
 MAX_FILE_LENGTH = 64 << 20  # characters
@@ -39,14 +42,29 @@ def load_model(options: Namespace) -> Model:
 def loading_options(options: Namespace) -> dict[str, Any]:
     names: tuple[str, ...] = "tokenizer", "threads", "context", "quantize", "cache_memory"
     names += "speculate", "draft", "device", "gpu_layers"
-    return {"source": options.model} | {name: getattr(options, name) for name in names}
+    given = {name: getattr(options, name) for name in names}
+    return given | {"source": options.model, "chat_template": chat_template(options)}
+
+
+def chat_template(options: Namespace) -> str | None:
+    """A name, or the text of a file."""
+    name = options.chat_template
+    if name is None or name.lower() in NAMED:
+        return name
+    if not os.path.lexists(name):
+        raise Error(f"{name:.200}: --chat-template takes a file's name, or one of {', '.join(NAMED)}")
+    return template_text(read_text(name))
 
 
 @contextmanager
-def progress_bars(smallest: int = 16 << 20) -> Iterator[Progress]:
-    """A bar for each task from a size up, on a terminal. A warm start has none, and does not import rich."""
+def progress_bars(smallest: int = 16 << 20, delay: float = 0) -> Iterator[Progress]:
+    """A bar for each task from a size up, on a terminal. A warm start has none, and does not import rich.
+
+    With a `delay` in seconds, bars show only after that, and go away at the end.
+    """
     bars: Any = None
     tasks: dict[str, int] = {}
+    due = time.monotonic() + delay
 
     def show(task: str, done: int, total: int) -> None:
         nonlocal bars
@@ -54,18 +72,21 @@ def progress_bars(smallest: int = 16 << 20) -> Iterator[Progress]:
         if in_bytes and (total < smallest or (task not in tasks and done < min(total, 1 << 20))):
             return
         if bars is None:
+            if delay and (time.monotonic() < due or done == total):
+                return
             from rich import console, progress
 
             bar, remaining = progress.BarColumn(), progress.TimeRemainingColumn()
-            columns = "{task.description}", bar, "{task.fields[count]}", remaining
-            bars = stack.enter_context(progress.Progress(*columns, console=console.Console(stderr=True)))
+            columns = progress.SpinnerColumn(), "{task.description}", bar, "{task.fields[count]}", remaining
+            shown = progress.Progress(*columns, console=console.Console(stderr=True), transient=bool(delay))
+            bars = stack.enter_context(shown)
         if task not in tasks:
             tasks[task] = bars.add_task(task, total=total, count="")
-        count = f"{megabytes(done)} of {megabytes(total)}" if in_bytes else f"{done} of {total}"
+        count = f"{megabytes(done)} of {megabytes(total)}" if in_bytes else f"{done:,} of {total:,}"
         bars.update(tasks[task], completed=done, total=total, count=count)
 
-    with ExitStack() as stack:
-        yield show if sys.stderr.isatty() else no_progress
+    with ExitStack() as stack, reporting_to(progress := show if sys.stderr.isatty() else no_progress):
+        yield progress
 
 
 def print_report(options: Namespace, facts: dict[str, Any], lines: dict[str, str]) -> None:

@@ -5,7 +5,7 @@ from dataclasses import asdict
 
 from ..exporting import export
 from ..progress import megabytes
-from .common import exit_on_signals, print_report, progress_bars, read_text
+from .common import chat_template, exit_on_signals, print_report, progress_bars, read_text
 
 
 def main(options: Namespace) -> None:
@@ -22,6 +22,7 @@ def main(options: Namespace) -> None:
             calibrate=options.calibrate is not False,
             calibration_text=text,
             seed=options.seed,
+            chat_template=chat_template(options),
             progress=progress,
         )
     source_bytes, files = exported

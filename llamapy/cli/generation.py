@@ -1,8 +1,6 @@
-"""What the commands that generate share: their options, sessions, and printing a text as it comes."""
+"""What the commands that generate share: their options, sessions, and how a text ended."""
 
 import os
-import sys
-import time
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -12,11 +10,10 @@ from ..engine.stream import Stream
 from ..errors import Error
 from ..formats.diagnose import read_json
 from ..progress import notice
-from ..sampling.options import Options
+from ..sampling.options import CONSTRAINTS, checked_options
 from ..system.files import nearest_folder
+from .common import read_text
 
-# A terminal would obey these rather than show them.
-_CONTROL_CHARACTERS = dict.fromkeys({*range(32), *range(127, 160)} - {ord("\t"), ord("\n")})
 _PLAIN = "temperature", "top_p", "top_k", "min_p", "repeat_penalty", "presence_penalty", "frequency_penalty"
 
 
@@ -36,8 +33,16 @@ def sampling_options(options: Namespace) -> dict[str, Any]:
         if not os.path.lexists(options.json_schema):
             raise Error(f"{options.json_schema:.200}: no such file; --json-schema takes a file's name")
         given["json_schema"] = read_json(Path(options.json_schema))
-    Options(**given)  # a mistake should show before the model loads
+    if options.regex is not None:
+        given["regex"] = options.regex
+    if options.grammar is not None:
+        given["grammar"] = read_text(options.grammar)
+    checked_options(given)  # a mistake should show before the model loads
     return given
+
+
+def chat_options(options: Namespace) -> dict[str, Any]:
+    return sampling_options(options) | ({} if options.think is None else {"think": options.think})
 
 
 def tokens_allowed(options: Namespace, prompt_length: int) -> int | None:
@@ -64,35 +69,14 @@ def open_session(model: Model, name: str | None) -> Session:
     return model.load_session(name) if os.path.exists(path) else Session([], None)
 
 
-class Printer:
-    """Prints streams, and keeps count of the rate from each one's first token on."""
-
-    def __init__(self) -> None:
-        self._tokens, self._seconds = 0, 0.0
-
-    def show(self, stream: Stream) -> None:
-        write(next(stream, ""))
-        start, before = time.perf_counter(), len(stream.tokens)
-        for piece in stream:
-            write(piece)
-        self._seconds += time.perf_counter() - start
-        self._tokens += len(stream.tokens) - before
-
-    def report(self) -> None:
-        if self._tokens:
-            notice(f"achieved tok/s: {self._tokens / self._seconds:.1f}")
-
-
-def write(text: str) -> None:
-    sys.stdout.write(text.translate(_CONTROL_CHARACTERS) if sys.stdout.isatty() else text)
-    sys.stdout.flush()
-
-
 def check_ending(options: Namespace, stream: Stream, context: int) -> None:
     done = stream.result()
     full = done.finish_reason == "length" and done.prompt_tokens + len(done.tokens) > context
-    if options.json_schema is not None and done.finish_reason == "length":
+    if done.finish_reason == "length" and any(getattr(options, name) is not None for name in CONSTRAINTS):
         remedy = "the context is full" if full else "raise --max-tokens"
-        raise Error(f"the JSON was cut short after {len(done.tokens)} tokens; {remedy}")
+        kind = "text" if options.json_schema is None else "JSON"
+        raise Error(f"the {kind} was cut short after {len(done.tokens)} tokens; {remedy}")
+    if done.finish_reason == "length" and done.reasoning and not done.text:
+        notice("the model was still thinking; allow more tokens, or give --no-think")
     if full:
         notice(f"stopped at the end of the context ({context} tokens)")

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ..chat.scanner import Event, Scanner
 from ..errors import Error
 from ..kv_cache import Sequence
 from ..sampling.draw import Draw
@@ -44,6 +45,10 @@ class Request(ABC):
         """How many more tokens it could take in one step, if a draft were right."""
         return 0
 
+    def forced_tokens(self) -> list[int]:
+        """The next tokens, as far as a grammar has decided them."""
+        return []
+
     def __enter__(self) -> Request:
         return self
 
@@ -74,18 +79,20 @@ class Generation(Request):
         options: Options,
         sampler: Sampler,
         text: TextStream,
+        scanner: Scanner,
         stop_ids: frozenset[int],
         context: int,
         shorten: Shorten | None,
         speculate: bool,
     ) -> None:
-        super().__init__(prompt, len(prompt) - 1, options.cache_salt)
+        super().__init__(prompt, len(prompt) - 1, options["cache_salt"])
         self._options, self.sampler, self._text, self._stop_ids = options, sampler, text, stop_ids
         self._context, self._shorten, self._speculate = context, shorten, speculate
         self.prompt_length = len(prompt)
         self.tokens: list[int] = []  # the new ones
-        self.pieces: deque[str] = deque()  # text that the caller has yet to take
-        if options.max_tokens == 0:
+        self._scanner = scanner
+        self.events: deque[Event] = deque()  # that the caller has yet to take
+        if options["max_tokens"] == 0:
             self._finish("length")
 
     def read(self, logits: np.ndarray, rows: range) -> Draw | None:
@@ -98,10 +105,10 @@ class Generation(Request):
         self.sampler.accept(token)
         self.tokens.append(token)
         self.sequence.tokens.append(token)
-        self.pieces.append(self._text.add(token))
-        if self._text.stopped or (self.sampler.constraint and self.sampler.constraint.complete):
+        self.events += self._scanner.add(self._text.add(token))
+        if self._scanner.stopped or (self.sampler.constraint and self.sampler.constraint.complete):
             return self._finish("stop")
-        if len(self.tokens) == self._options.max_tokens:
+        if len(self.tokens) == self._options["max_tokens"]:
             return self._finish("length")
         if len(self.sequence.tokens) > self._context:  # the context is full
             prompt = self._shorten and self._shorten(len(self.tokens))
@@ -116,11 +123,14 @@ class Generation(Request):
     def max_draft_tokens(self) -> int:
         if not self._speculate:
             return 0
-        room, limit = self._context - len(self.sequence.tokens), self._options.max_tokens
+        room, limit = self._context - len(self.sequence.tokens), self._options["max_tokens"]
         return room if limit is None else min(room, limit - len(self.tokens) - 1)
 
+    def forced_tokens(self) -> list[int]:
+        return self.sampler.constraint.forced_tokens() if self.sampler.constraint else []
+
     def _finish(self, reason: str) -> None:
-        self.pieces.append(self._text.flush())
+        self.events += self._scanner.add(self._text.flush(), last=True)
         self.finish_reason = reason
 
 
@@ -138,7 +148,7 @@ class ScoredGeneration(Generation):
             self.first_wanted += 1
             self._scored.append(self.sampler.score(logits, row, self.sequence.tokens[self.first_wanted]))
         if rows := rows[prompt_rows:]:
-            if self._options.max_tokens != 0:
+            if self._options["max_tokens"] != 0:
                 return super().read(logits, rows)
             self._finish("length")
         return None

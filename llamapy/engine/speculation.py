@@ -39,7 +39,8 @@ class Speculator:
                 continue
             if sequence not in self._drafters:
                 self._drafters[sequence] = self._new_drafter(sequence.salt)
-            if draft := self._drafters[sequence].propose(sequence.tokens, limit, cost.min_chance):
+            draft = request.forced_tokens()[:limit]
+            if draft := draft or self._drafters[sequence].propose(sequence.tokens, limit, cost.min_chance):
                 with cache:
                     end = cache.reserve(sequence, stop + len(draft))
                 batch[request] = Chunk(sequence, start, end, range(start, end), tuple(draft[: end - stop]))

@@ -116,6 +116,9 @@ class Checkpoint:
             if spelling in ends or spelling in str(self.metadata.get("chat_template")):
                 raise Error(f"prompts or replies need {spelling!r:.60}, but the embedding has no row for it")
 
+    def with_template(self, template: str | None) -> Checkpoint:
+        return replace(self, metadata=self.metadata | {"chat_template": template}) if template else self
+
     def ending_ids(self) -> list[int]:
         """Where generation stops: at the file's `stop_ids`, and at the tokens that are spelled as an end."""
         return sorted({*self.stop_ids, *self.tokenizer.end_ids()})

@@ -14,16 +14,22 @@ from .diagnose import about, is_pickle, read_head
 from .gguf import header as gguf_header
 from .gguf import reader as gguf
 from .gguf import vocabulary as gguf_vocabulary
+from .hub.checks import Needs
+from .hub.ids import HubId
 from .tokenizer_files import fitting_tokenizer, is_tokenizer, read_tokenizer
 
 type PathLike = str | os.PathLike[str]
-_MODEL_FILE_ENDINGS = ".bin", ".gguf", ".safetensors", ".pt", ".pth", ".model", ".json"
+_NO_LIMIT = Needs()
 
 
 def open_checkpoint(
-    source: PathLike, tokenizer: PathLike | None = None, progress: Progress = no_progress
+    source: PathLike,
+    tokenizer: PathLike | None = None,
+    progress: Progress = no_progress,
+    needs: Needs = _NO_LIMIT,
 ) -> Checkpoint:
-    path, tokenizer_path = local_path(source, progress), Path(tokenizer).expanduser() if tokenizer else None
+    path = local_path(source, progress, needs._replace(tokenizer=not tokenizer))
+    tokenizer_path = Path(tokenizer).expanduser() if tokenizer else None
     with about(path):
         path = _model_in(path) if path.is_dir() else path
     with about(path):
@@ -71,7 +77,7 @@ def open_tokenizer(
     source: PathLike, tokenizer: PathLike | None = None, progress: Progress = no_progress
 ) -> Tokenizer:
     """A model's tokenizer, if possible without its weights, or a tokenizer file."""
-    path = local_path(source, progress, weights=bool(tokenizer))
+    path = local_path(source, progress, Needs(weights=bool(tokenizer), tokenizer=False))
     given = Path(tokenizer).expanduser() if tokenizer else None
     with about(path):
         names = set(os.listdir(path)) if path.is_dir() and not given else set()
@@ -91,19 +97,12 @@ def open_tokenizer(
     return open_checkpoint(path, given).tokenizer
 
 
-def local_path(source: PathLike, progress: Progress = no_progress, weights: bool = True) -> Path:
-    if isinstance(source, str) and is_hub_id(source):
-        from .hub import download
+def local_path(source: PathLike, progress: Progress = no_progress, needs: Needs = _NO_LIMIT) -> Path:
+    if isinstance(source, str) and (hub_id := HubId.of(source)):
+        from .hub.download import download  # slow to import
 
-        return download(source, progress, weights)
+        return download(hub_id, progress, needs)
     return Path(source).expanduser()
-
-
-def is_hub_id(name: str) -> bool:
-    parts = name.split("/")
-    if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)+", name) or os.path.lexists(parts[0]):
-        return False
-    return len(parts) > 2 or not name.endswith(_MODEL_FILE_ENDINGS)
 
 
 def _model_in(folder: Path) -> Path:
@@ -115,4 +114,6 @@ def _model_in(folder: Path) -> Path:
         return folder / "params.json"
     if shards := list(filter(pytorch.SHARD.fullmatch, names)):
         return folder / shards[0]
-    return folder / (gguf.only_model(names) or "")
+    if len(models := gguf.first_shards(names)) > 1:
+        raise Error(f"there are several GGUF files here; add the name of one: {', '.join(models)}")
+    return folder.joinpath(*models)

@@ -9,14 +9,16 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any, NamedTuple, TextIO
 
+from ..chat.request import CHAT_DEFAULTS
 from ..errors import Error
 from ..formats.diagnose import about
-from ..sampling.options import OPTION_NAMES
+from ..sampling.options import DEFAULTS
 from ..system.inputs import note_input
 from ..system.nesting import TooDeep, parse_json
 
 MAX_LINE_LENGTH = 16 << 20  # characters
-FIELDS = {"id", "prompt", "messages", "template_variables", *OPTION_NAMES}
+FIELDS = {"id", "prompt", "messages", *CHAT_DEFAULTS}
+CHAT_FIELDS = CHAT_DEFAULTS.keys() - DEFAULTS.keys()
 
 
 class Row(NamedTuple):
@@ -39,7 +41,7 @@ class Row(NamedTuple):
             raise Error("the JSON has a number that is too long") from None
         if not isinstance(fields, dict):
             raise Error("each line must be one JSON object")
-        for name in fields.keys() & OPTION_NAMES:  # data frames write 5 as 5.0 if its column has gaps
+        for name in fields.keys() & DEFAULTS.keys():  # data frames write 5 as 5.0 if its column has gaps
             if isinstance(fields[name], float) and fields[name].is_integer():
                 fields[name] = int(fields[name])
         return {name: value for name, value in fields.items() if value is not None}
@@ -50,8 +52,8 @@ def check_fields(fields: dict[str, Any]) -> None:
         raise Error(f"the field {min(unknown)!r:.60} is unknown")
     if ("prompt" in fields) == ("messages" in fields):
         raise Error("a line must have either 'prompt' or 'messages'")
-    if "prompt" in fields and "template_variables" in fields:
-        raise Error("'template_variables' goes with 'messages'")
+    if "prompt" in fields and (misplaced := fields.keys() & CHAT_FIELDS):
+        raise Error(f"{min(misplaced)!r} goes with 'messages'")
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from xxhash import xxh3_128_hexdigest
 from ..api import Model
 from ..engine.stream import Stream
 from ..errors import Error
-from .rows import Row, check_fields
+from .rows import CHAT_FIELDS, Row, check_fields
 
 LOOKAHEAD = 256  # rows under way: enough to keep the batch full while a long one holds up the output
 
@@ -21,7 +21,10 @@ type Record = dict[str, Any]
 class Worker:
     def __init__(self, model: Model, defaults: dict[str, Any]) -> None:
         self._model, self._defaults = model, defaults
-        model.stream([0], **defaults).close()  # a bad default is one error, and not one for each row
+        self._prompt_defaults = {name: value for name, value in defaults.items() if name not in CHAT_FIELDS}
+        model.stream(
+            [0], **self._prompt_defaults
+        ).close()  # a bad default is one error, and not one for each row
 
     def identity(self) -> str:
         """All about the model that a record depends on."""
@@ -46,7 +49,7 @@ class Worker:
             record["id"] = _valid_json(fields.pop("id", row.line))
             check_fields(fields)
             if "prompt" in fields:
-                return record, self._model.stream(**self._defaults | fields)
+                return record, self._model.stream(**self._prompt_defaults | fields)
             return record, self._model.stream_chat(**self._defaults | fields)
         except Error as error:
             return _failed(record, error), None
@@ -61,8 +64,10 @@ def _finish(record: Record, stream: Stream | None) -> Record:
         return _failed(record, error)
     record |= {"text": done.text, "finish_reason": done.finish_reason}
     record |= {"prompt_tokens": done.prompt_tokens, "completion_tokens": len(done.tokens)}
-    if done.dropped_messages:
-        record["dropped_messages"] = done.dropped_messages
+    others = {"reasoning": done.reasoning, "tool_calls": list(map(asdict, done.tool_calls))}
+    record |= {
+        name: value for name, value in (others | {"dropped_messages": done.dropped_messages}).items() if value
+    }
     for name in "logprobs", "prompt_logprobs":
         if (entries := getattr(done, name)) is not None:
             record[name] = list(map(asdict, entries))

@@ -2,9 +2,12 @@
 
 from typing import Any
 
+from ..backends.cpu.machine import usable_memory
 from ..backends.splitting import Placement
+from ..chat.named_templates import template_text
 from ..errors import Error
 from ..formats.checkpoint import Checkpoint
+from ..formats.hub.checks import Needs
 from ..formats.locate import PathLike, open_checkpoint, open_draft
 from ..progress import Progress
 from .devices import DeviceChoice, divide_memory, host_share, open_device
@@ -44,13 +47,16 @@ def plan_load(
     device: str,
     gpu_layers: int | None,
     progress: Progress,
+    chat_template: str | None = None,
     **options: Any,  # the others of `LoadPlan`
 ) -> LoadPlan:
     if options["quantize"] not in (None, "q8_0", "q4_0"):
         raise Error(f"quantize is {options['quantize']!r}, but must be 'q8_0' or 'q4_0'")
     if draft is not None and options["speculate"] not in (None, True):
         raise Error("a draft model is only used to speculate, which is turned off")
-    chosen, sources = open_device(device, gpu_layers), [open_checkpoint(source, tokenizer, progress)]
+    template, chosen = chat_template and template_text(chat_template), open_device(device, gpu_layers)
+    needs = Needs() if chosen.gpu else Needs(memory=usable_memory(), quantize=options["quantize"])
+    sources = [open_checkpoint(source, tokenizer, progress, needs).with_template(template)]
     if draft is not None:
         sources.append(open_draft(draft, tokenizer, sources[0], progress))
     return LoadPlan(sources, chosen, **options)

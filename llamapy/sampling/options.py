@@ -2,9 +2,8 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields
 from numbers import Integral, Real
-from typing import Any
+from typing import Annotated, Any, TypedDict
 
 from ..errors import Error, whole_number
 
@@ -12,57 +11,88 @@ MAX_LOGPROBS = 1000
 MAX_BIAS = 1e30  # small enough that sums and products of a few still fit a float32
 
 
-@dataclass
-class Options:
-    max_tokens: int | None = 256
-    temperature: float = 1.0
-    top_p: float = 0.9
-    seed: int | None = None
-    stop: str | Sequence[str] = ()
-    ignore_eos: bool = False
-    top_k: int = 0
-    min_p: float = 0.0
-    repeat_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    logit_bias: Mapping[int, float] | None = None
-    logprobs: int | None = None
-    json_schema: Mapping[str, Any] | None = None
-    score_prompt: bool = False
-    skip_special_tokens: bool = True
-    cache_salt: str | None = None
+class Options(TypedDict, total=False):
+    """Each with its type and its default. Callers may give them by position, so new ones go at the end."""
 
-    def __post_init__(self) -> None:
-        if self.max_tokens is not None:
-            self.max_tokens = whole_number("max_tokens", self.max_tokens, 0)
-        if not (self.seed is None or isinstance(self.seed, Integral)):
-            raise Error(f"the seed is {self.seed!r:.60}, but must be a whole number")
-        if self.logprobs is not None:
-            self.logprobs = whole_number("logprobs", self.logprobs, 0, MAX_LOGPROBS)
-        self.top_k = whole_number("top_k", self.top_k, 0)
-        self.temperature = _number("the temperature", self.temperature, 0, 1e38)
-        self.top_p, self.min_p = _number("top_p", self.top_p, 0, 1), _number("min_p", self.min_p, 0, 1)
-        self.repeat_penalty = _number("repeat_penalty", self.repeat_penalty, 0.001, 1000)
-        self.presence_penalty = _number("presence_penalty", self.presence_penalty, -1000, 1000)
-        self.frequency_penalty = _number("frequency_penalty", self.frequency_penalty, -1000, 1000)
-        self.logit_bias = _biases({} if self.logit_bias is None else self.logit_bias)
-        for name in "ignore_eos", "score_prompt", "skip_special_tokens":
-            if isinstance(flag := getattr(self, name), Iterable):  # the string "false" would count as true
-                raise Error(f"{name} is {flag!r:.60}, but must be true or false")
-        if not isinstance(self.cache_salt, str | None):
-            raise Error("cache_salt must be a string")
-
-        stop: Any = () if self.stop is None else self.stop
-        self.stop = list(stop) if isinstance(stop, Iterable) and not isinstance(stop, str | dict) else [stop]
-        if not all(isinstance(string, str) and string for string in self.stop):
-            raise Error("each stop string must be a string, and not empty")
-        if not isinstance(self.json_schema, Mapping | None):
-            raise Error("the JSON schema must be an object")
-        if self.stop and self.json_schema is not None:
-            raise Error("a stop string could cut the JSON short; give either it or a schema")
+    max_tokens: Annotated[int | None, 256]
+    temperature: Annotated[float, 1.0]
+    top_p: Annotated[float, 0.9]
+    seed: Annotated[int | None, None]
+    stop: Annotated[str | Sequence[str], ()]
+    ignore_eos: Annotated[bool, False]
+    top_k: Annotated[int, 0]
+    min_p: Annotated[float, 0.0]
+    repeat_penalty: Annotated[float, 1.0]
+    presence_penalty: Annotated[float, 0.0]
+    frequency_penalty: Annotated[float, 0.0]
+    logit_bias: Annotated[Mapping[int, float] | None, None]
+    logprobs: Annotated[int | None, None]
+    json_schema: Annotated[Mapping[str, Any] | type | None, None]
+    score_prompt: Annotated[bool, False]
+    skip_special_tokens: Annotated[bool, True]
+    cache_salt: Annotated[str | None, None]
+    regex: Annotated[str | None, None]
+    grammar: Annotated[str | None, None]
 
 
-OPTION_NAMES = [field.name for field in fields(Options)]
+def defaults_of(options: type) -> dict[str, Any]:
+    return {name: hint.__metadata__[0] for name, hint in options.__annotations__.items()}
+
+
+DEFAULTS = defaults_of(Options)
+CONSTRAINTS = {"json_schema": "JSON schema", "regex": "regex", "grammar": "grammar"}
+_RANGES = {"temperature": (0, 1e38), "top_p": (0, 1), "min_p": (0, 1), "repeat_penalty": (0.001, 1000)}
+_RANGES |= {"presence_penalty": (-1000, 1000), "frequency_penalty": (-1000, 1000)}
+
+
+def by_name(arguments: Sequence[Any], options: Mapping[str, Any]) -> dict[str, Any]:
+    positional = dict(zip(DEFAULTS, arguments, strict=False))
+    if len(positional) < len(arguments):
+        raise TypeError("there are more arguments than options")
+    return dict(**positional, **options)
+
+
+def checked_options(given: Mapping[str, Any], defaults: Mapping[str, Any] = DEFAULTS) -> Any:
+    """With every option there, and each in one form."""
+    if unknown := given.keys() - defaults.keys():
+        raise TypeError(f"there is no option {min(unknown)!r}; there are {', '.join(defaults)}")
+    options = {**defaults, **given}
+    for name, high in ("max_tokens", None), ("logprobs", MAX_LOGPROBS):
+        if options[name] is not None:
+            options[name] = whole_number(name, options[name], 0, high)
+    if not isinstance(seed := options["seed"], Integral | None):
+        raise Error(f"the seed is {seed!r:.60}, but must be a whole number")
+    options["top_k"] = whole_number("top_k", options["top_k"], 0)
+    for name, limits in _RANGES.items():
+        options[name] = _number("the temperature" if name == "temperature" else name, options[name], *limits)
+    options["logit_bias"] = _biases({} if options["logit_bias"] is None else options["logit_bias"])
+    for name in "ignore_eos", "score_prompt", "skip_special_tokens":
+        check_flag(name, options[name])
+    for name in "cache_salt", "regex", "grammar":
+        if not isinstance(options[name], str | None):
+            raise Error(f"{name} must be a string")
+
+    stop = () if options["stop"] is None else options["stop"]
+    options["stop"] = (
+        list(stop) if isinstance(stop, Iterable) and not isinstance(stop, str | dict) else [stop]
+    )
+    if not all(isinstance(string, str) and string for string in options["stop"]):
+        raise Error("each stop string must be a string, and not empty")
+    if not (
+        isinstance(schema := options["json_schema"], Mapping | type | None) or hasattr(schema, "__args__")
+    ):
+        raise Error("the JSON schema must be an object")
+    constraints = [kind for name, kind in CONSTRAINTS.items() if options[name] is not None]
+    if len(constraints) > 1:
+        raise Error(f"give either a {constraints[0]} or a {constraints[1]}")
+    if options["stop"] and constraints:
+        raise Error(f"a stop string could cut the text short; give either it or a {constraints[0]}")
+    return options
+
+
+def check_flag(name: str, flag: Any) -> None:
+    if isinstance(flag, Iterable):  # the string "false" would count as true
+        raise Error(f"{name} is {flag!r:.60}, but must be true or false")
 
 
 def _number(name: str, value: Any, low: float, high: float) -> float:

@@ -34,7 +34,7 @@ _UUID = "^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$"
 def rewritten(root: Mapping[str, Any]) -> Any:
     objects = (item for level in levels(root) for item in level if isinstance(item, Mapping))
     references = (one["$ref"] for one in objects if isinstance(one.get("$ref"), str))
-    kept = _KEYWORDS | {step for reference in references for step in _steps(reference)}
+    kept = _KEYWORDS | {step for reference in references for step in steps_of(reference)}
 
     def rewrite(value: Any) -> Any:
         if isinstance(value, list):
@@ -60,7 +60,7 @@ def rewritten(root: Mapping[str, Any]) -> Any:
     return rewrite(root)
 
 
-def _steps(reference: str) -> list[str]:
+def steps_of(reference: str) -> list[str]:
     steps = unquote(reference.partition("#")[2]).split("/")[1:]
     return [step.replace("~1", "/").replace("~0", "~") for step in steps]
 
@@ -69,7 +69,7 @@ def _followed(schema: Any, root: Any) -> Any:
     match schema:
         case {"$ref": str(reference)} if len(schema) == 1 and reference.startswith("#/$defs/"):
             try:
-                target = reduce(getitem, _steps(reference), root)
+                target = reduce(getitem, steps_of(reference), root)
             except LookupError, TypeError:
                 return schema
             return schema if not isinstance(target, Mapping) or "propertyNames" in str(target) else target

@@ -9,7 +9,8 @@ from typing import Any, ClassVar
 from xxhash import xxh3_64_intdigest
 
 from ..api import Model
-from ..engine.stream import Completion, Stream
+from ..engine.completion import Completion
+from ..engine.stream import Stream
 from ..tokenizer import Tokenizer
 from .bodies import GenerationBody
 from .job import Update

@@ -1,7 +1,6 @@
 """What a request may say. A field that is not listed is refused, so none is ignored by accident."""
 
 import json
-from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AliasChoices, BaseModel, Field, ValidationError, field_validator, model_validator
@@ -19,6 +18,8 @@ MAX_ALTERNATIVES = 20
 MAX_SALT_LENGTH = 1024  # characters
 MAX_SCHEMA_LENGTH = 200_000  # characters
 MAX_TEXT_LENGTH = 1 << 20  # characters to tokenise, or ids to turn back
+
+_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}  # templates know three
 
 Alternatives = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
@@ -176,14 +177,6 @@ class Tool(Fields):
     function: Function
 
 
-class ToolChoice(Fields):
-    """All of OpenAI's forms in one."""
-
-    mode: Literal["none", "auto", "required"]
-    single: bool = False  # exactly one call
-    tools: list[Tool] | None = Field(default=None, max_length=MAX_TOOLS, fail_fast=True)
-
-
 class Called(Fields, extra="ignore"):  # clients send a reply back with fields of their own
     name: str
     arguments: Any
@@ -199,24 +192,21 @@ class Message(Fields, extra="ignore"):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Any = None  # `checked_messages` knows the forms
     name: str | None = None
-    reasoning_content: str | None = None
+    reasoning_content: str | None = Field(
+        None, validation_alias=AliasChoices("reasoning_content", "reasoning")
+    )
     tool_calls: list[Call] = Field([], fail_fast=True)
     tool_call_id: str | None = None
     audio: None = None
     function_call: None = None
 
     def for_template(self) -> dict[str, Any]:
-        """Templates know no developer, test for keys, and write the arguments as JSON themselves."""
+        """Templates know no developer."""
         message = self.model_dump(exclude_none=True)
         if self.role == "developer":
             message["role"] = "system"
         if self.role == "assistant":
             message.setdefault("content", "")
-        if not self.tool_calls:
-            del message["tool_calls"]
-        for call in message.get("tool_calls", ()):
-            with suppress(ValueError, TypeError):  # an object already, or a call that was cut short
-                call["function"]["arguments"] = from_json(call["function"]["arguments"])
         return message
 
 
@@ -227,11 +217,15 @@ class ChatBody(GenerationBody):
     logprobs: bool = False
     top_logprobs: Alternatives = 0
     tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
-    tool_choice: ToolChoice = ToolChoice(mode="auto")
+    tool_choice: Any = "auto"  # `Offer` knows the forms
     parallel_tool_calls: bool = True
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
     modalities: tuple[Literal["text"]] = ("text",)
     verbosity: Literal["medium"] = "medium"
-    chat_template_kwargs: dict[str, Any] = {}  # beyond OpenAI's
+
+    # Beyond OpenAI's
+    chat_template_kwargs: dict[str, Any] = {}
+    continue_final_message: bool = False
 
     # These change no result
     metadata: Any = None
@@ -243,23 +237,25 @@ class ChatBody(GenerationBody):
     service_tier: Any = None
     store: Any = None
 
-    @field_validator("tool_choice", mode="before")
-    @classmethod
-    def _in_one_form(cls, choice: Any) -> Any:
-        match choice:
-            case "none" | "auto" | "required":
-                return {"mode": choice}
-            case {"type": "function"}:
-                return {"mode": "required", "tools": [choice], "single": True}
-            case {"type": "allowed_tools", "allowed_tools": allowed}:
-                return allowed
-        raise ValueError("must be 'none', 'auto', 'required', a function or the allowed tools")
-
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
         if self.top_logprobs and not self.logprobs:
             raise ValueError("`top_logprobs` needs `logprobs` to be true")
         return self
+
+    def options(self) -> dict[str, Any]:
+        """As `Model.chat` takes them."""
+        same = {"tools", "tool_choice", "parallel_tool_calls", "continue_final_message"}
+        options, variables = self.sampling() | self.model_dump(include=same), self.chat_template_kwargs
+        if effort := self.reasoning_effort:
+            options["think"] = effort != "none"
+            variables = {"reasoning_effort": _EFFORTS.get(effort, effort)} | variables
+        return options | {
+            "max_tokens": self.max_completion_tokens or self.max_tokens,
+            "logprobs": self.top_logprobs if self.logprobs else None,
+            "json_schema": self.response_format.to_schema(),
+            "template_variables": variables,
+        }
 
 
 class TokenizeBody(Fields):

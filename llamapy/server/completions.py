@@ -11,7 +11,7 @@ from .answer import MIN_LOGPROB, Answer, Json, token_label
 from .bodies import CompletionBody
 from .job import MAX_LOGPROBS, Update, too_many_logprobs
 
-DEFAULTS = {"temperature": 1.0, "top_p": 1.0}  # OpenAI's
+DEFAULTS: Json = {"temperature": 1.0, "top_p": 1.0}  # OpenAI's
 
 
 @dataclass
@@ -51,7 +51,7 @@ class TextAnswer(Answer):
         echo = self._body.echo and update.choice not in self._begun
         self._begun.add(update.choice)
         return {
-            "text": prompt.text + update.text if echo else update.text,
+            "text": prompt.text * echo + "".join(event.text for event in update.events),
             "logprobs": None if self._body.logprobs is None else self._logprobs(update, prompt, echo),
             "finish_reason": update.done and update.done.finish_reason,
         }
@@ -59,7 +59,7 @@ class TextAnswer(Answer):
     def _logprobs(self, update: Update, prompt: _Prompt, echo: bool) -> Json:
         tokenizer = self._model.tokenizer
         if update.choice not in self._positions:
-            text = self._model.text_stream(prompt.tokens, (), self._body.skip_special_tokens)
+            text = self._model.starter.text_stream(prompt.tokens, self._body.skip_special_tokens)
             self._positions[update.choice] = _Position(text, len(prompt.text))
         # Nothing predicts a prompt's first token. Clients expect nulls in its place.
         entries: list[Logprob | None] = [None, *update.prompt_logprobs] if echo else []

@@ -6,7 +6,9 @@ from collections.abc import Collection
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from ..engine.stream import Completion, Stream
+from ..chat.scanner import Event
+from ..engine.completion import Completion
+from ..engine.stream import Stream
 from ..sampling.logprobs import Logprob
 from .refusals import Refusal
 
@@ -19,7 +21,7 @@ class Update(NamedTuple):
     """What is new in one choice."""
 
     choice: int
-    text: str
+    events: list[Event]
     logprobs: list[Logprob]
     prompt_logprobs: list[Logprob]  # whole, from the first update on
     done: Completion | None

@@ -12,6 +12,7 @@ from queue import SimpleQueue
 from threading import Thread
 from typing import Any
 
+from ..chat.scanner import joined
 from ..engine.loop import Engine
 from ..engine.stream import Stream
 from ..errors import Error
@@ -33,10 +34,10 @@ class _Choice:
     sent_logprobs: int = 0
 
     def update(self) -> Update:
-        text, logprobs = self.stream.ready(), (self.stream.logprobs or [])[self.sent_logprobs :]
+        events, logprobs = joined(self.stream.ready()), (self.stream.logprobs or [])[self.sent_logprobs :]
         self.sent_logprobs += len(logprobs)
-        self.sent_text |= bool(text)
-        return Update(self.index, text, logprobs, self.stream.prompt_logprobs or [], None)
+        self.sent_text |= bool(events)
+        return Update(self.index, events, logprobs, self.stream.prompt_logprobs or [], None)
 
 
 class Pump:
@@ -138,7 +139,7 @@ class Pump:
             going.append(choice)
             if job.streaming and choice.begun and (due or not choice.sent_text):
                 update = choice.update()
-                if update.text or update.logprobs:
+                if update.events or update.logprobs:
                     news.append((job, update))
         if news or (due and any(choice.job.logprobs_per_token for choice in going)):
             self._loop.call_soon_threadsafe(self._deliver, news)

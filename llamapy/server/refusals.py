@@ -8,7 +8,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from ..errors import Error, FileChanged, PromptTooLong
+from ..errors import BadOption, Error, FileChanged, PromptTooLong
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
@@ -24,6 +24,8 @@ class Refusal(Error):
         match error:
             case Refusal():
                 return error
+            case BadOption():
+                return cls(str(error), error.option)
             case PromptTooLong():
                 return cls(str(error), code="context_length_exceeded")
             case FileChanged():

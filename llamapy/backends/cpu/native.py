@@ -13,7 +13,7 @@ from subprocess import DEVNULL, PIPE, Popen
 from typing import Any
 
 from ...errors import Error
-from ...progress import notice
+from ...progress import notice, report
 from ...system.files import write_atomically
 from ...system.forking import hold_while_forking
 from .abi import words
@@ -77,7 +77,7 @@ def _compile(target: Target, names: list[str]) -> dict[str, bytes]:
         "NUMBA_OPT": "0",  # each library is optimised once, as a whole
         "PYTHONPATH": os.pathsep.join(sys.path),
     }
-    children, codes = {}, {}
+    children, codes = {}, dict[str, bytes]()
     with ExitStack() as stack:
         for name in names:
             command = [sys.executable, "-P", "-m", f"{__package__}.build", name]
@@ -85,11 +85,13 @@ def _compile(target: Target, names: list[str]) -> dict[str, bytes]:
             children[name] = stack.enter_context(child)
             stack.callback(children[name].kill)  # should we be interrupted
         for name, child in children.items():
+            report("compiling", len(codes), len(names))
             codes[name], errors = child.communicate()
             if child.returncode:
-                report = errors.decode(errors="replace").strip() or f"exit status {child.returncode}"
-                cause = report.splitlines()[-1]  # `build.py` ends with a summary
-                raise Error(f"cannot compile the {name} kernels: {cause}") from RuntimeError(report)
+                output = errors.decode(errors="replace").strip() or f"exit status {child.returncode}"
+                cause = output.splitlines()[-1]  # `build.py` ends with a summary
+                raise Error(f"cannot compile the {name} kernels: {cause}") from RuntimeError(output)
+    report("compiling", len(codes), len(names))
     return codes
 
 

@@ -1,1 +1,2 @@
-"""Tool calls: how a model writes them, holding it to that, and reading them out of its text."""
+"""Tool calls. `offer` is what the caller gives, `syntax` and `notations` how a model writes a call, which
+`learning` finds out from its template, and `dialect` makes up for what a template leaves out."""

@@ -5,6 +5,9 @@ The `gguf` package's reader takes seconds over a large vocabulary, and does not 
 
 import mmap
 import struct
+from collections.abc import Iterable
+from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +20,7 @@ MAX_HEADER_BYTES, MAX_ITEMS, MAX_ENTRIES = 256 << 20, 4 << 20, 1 << 16
 
 _NUMBERS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}  # by their type ids
 _STRING, _ARRAY = 8, 9
+_CUT = "the file is truncated or damaged inside its header"
 
 
 class TensorEntry(NamedTuple):
@@ -36,13 +40,26 @@ def read(path: Path) -> Header:
         try:
             return _Parser(content).header()
         except struct.error:
-            raise Error("the file is truncated or damaged inside its header; download it again") from None
+            raise Error(f"{_CUT}; download it again") from None
+
+
+def read_start(chunks: Iterable[bytes]) -> Header:
+    """Takes hardly more chunks than the header needs."""
+    content, tried = bytearray(), 0
+    for chunk in chain(chunks, [b""]):
+        content += chunk
+        if not chunk or len(content) > 1.5 * tried:
+            with suppress(struct.error):
+                return _Parser(bytes(content)).header()
+            if (tried := len(content)) > MAX_HEADER_BYTES:
+                break
+    raise Error(_CUT)
 
 
 class _Parser:
     """Whatever reaches past the end raises `struct.error`."""
 
-    def __init__(self, content: mmap.mmap) -> None:
+    def __init__(self, content: mmap.mmap | bytes) -> None:
         self._content, self._offset, self._end = content, 0, min(len(content), MAX_HEADER_BYTES)
 
     def header(self) -> Header:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -30,15 +30,9 @@ def read(path: Path, other_tokenizer: Callable[[int], Tokenizer] | None) -> Chec
     """`other_tokenizer` opens one for a vocabulary size, to use in place of the file's own."""
     headers = read_shards(path)
     keys = next(iter(headers.values())).keys
-    architecture, role = str(keys.get("general.architecture")), keys.get("general.type", "model")
-    if role == "adapter":
-        raise Error("this GGUF file is an adapter; merge it into its base model first")
-    if role != "model" or architecture == "clip":
-        kind = architecture if role == "model" else role
-        raise Error(f"this GGUF file is no language model: it is of the kind {kind!r:.40}")
+    family = family_of(keys)
     if not any(found.tensors for found in headers.values()):
         raise Error("this GGUF file has no tensors, only a vocabulary; it can serve as a tokenizer, after -z")
-    family = supported_family(architecture, keys)
 
     stored: Tensors = {}
     for file, found in headers.items():
@@ -56,20 +50,23 @@ def read(path: Path, other_tokenizer: Callable[[int], Tokenizer] | None) -> Chec
     return Checkpoint("GGUF", list(headers), config, tensors, tokenizer, stop_ids, _metadata(keys))
 
 
-def supported_family(architecture: str, keys: dict[str, Any]) -> Family:
+def family_of(keys: dict[str, Any]) -> Family:
+    architecture, role = str(keys.get("general.architecture")), keys.get("general.type", "model")
+    if role == "adapter":
+        raise Error("this GGUF file is an adapter; merge it into its base model first")
+    if role != "model" or architecture == "clip":
+        kind = architecture if role == "model" else role
+        raise Error(f"this GGUF file is no language model: it is of the kind {kind!r:.40}")
     if not (family := gguf_family(architecture, keys)):
         known = ", ".join(dict.fromkeys(family.gguf_name for family in FAMILIES.values()))
         raise Error(f"the architecture {architecture!r:.40} is not supported, only {known}")
     return family
 
 
-def only_model(names: list[str]) -> str | None:
-    """The GGUF model among some files' names, if there is one. Of shards, the first."""
-    names = [name for name in names if name.endswith(".gguf") and "mmproj" not in name]  # that is for images
-    models = sorted({SHARD.sub(r"-00001-of-\2.gguf", name) for name in names})
-    if len(models) > 1:
-        raise Error(f"there are several GGUF files here; add the name of one: {', '.join(models)}")
-    return models[0] if models else None
+def first_shards(names: Iterable[str]) -> list[str]:
+    """The GGUF models among some files' names. The others named here are for images, and for quantising."""
+    models = (x for x in names if x.endswith(".gguf") and not re.search(r"mmproj|imatrix\.gguf", x))
+    return sorted({SHARD.sub(r"-00001-of-\2.gguf", name) for name in models})
 
 
 def read_shards(path: Path) -> dict[Path, header.Header]:
@@ -92,16 +89,20 @@ def read_shards(path: Path) -> dict[Path, header.Header]:
 
 def _add_tensors(stored: Tensors, file: Path, entries: list[header.TensorEntry]) -> None:
     end = 0
-    for name, shape, number, offset in sorted(entries, key=lambda entry: entry.offset):
-        try:
-            format = _TYPES.get(number) or _rare_format(number)
-        except Error as error:
-            raise Error(f"the tensor {name!r} is {error}") from None
+    for entry in sorted(entries, key=lambda entry: entry.offset):
+        (name, shape, _, offset), format = entry, format_of(entry)
         if name in stored or offset < end or not shape or (format.quantized and shape[-1] % format.columns):
             raise Error(f"the header is damaged at the tensor {name!r}")
         stored[name] = StoredTensor.in_file(file, offset, shape, format)
         end = offset + math.prod(shape[:-1]) * format.row_bytes(shape[-1])
     check_not_cut(file, end)
+
+
+def format_of(tensor: header.TensorEntry) -> Format:
+    try:
+        return _TYPES.get(tensor.type) or _rare_format(tensor.type)
+    except Error as error:
+        raise Error(f"the tensor {tensor.name!r} is {error}") from None
 
 
 @cache

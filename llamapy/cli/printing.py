@@ -1,0 +1,96 @@
+"""Printing a text as it comes: the answer to standard output, and the thinking to standard error."""
+
+import os
+import sys
+import time
+from contextlib import closing
+from typing import Protocol, TextIO
+
+from ..engine.stream import Stream
+from ..progress import notice
+from .common import progress_bars
+
+# A terminal would obey these rather than show them.
+_CONTROL_CHARACTERS = dict.fromkeys({*range(32), *range(127, 160)} - {ord("\t"), ord("\n")})
+BAR_DELAY = 0.5  # seconds
+
+
+def harmless(text: str, file: TextIO) -> str:
+    return text.translate(_CONTROL_CHARACTERS) if file.isatty() else text
+
+
+def write(text: str) -> None:
+    sys.stdout.write(harmless(text, sys.stdout))
+    sys.stdout.flush()
+
+
+class Writer(Protocol):
+    def add(self, text: str) -> None: ...
+
+    def close(self) -> None:
+        """Ends the line."""
+
+
+class Plain:
+    def add(self, text: str) -> None:
+        write(text)
+
+    def close(self) -> None:
+        write("\n")
+
+
+class Thoughts:
+    """Dimmed, on a terminal."""
+
+    def __init__(self) -> None:
+        self._dim, self._open = sys.stderr.isatty() and _has_styles(), False
+
+    def add(self, text: str) -> None:
+        text = harmless(text, sys.stderr)
+        print(f"\x1b[2m{text}\x1b[22m" if self._dim else text, end="", file=sys.stderr, flush=True)
+        self._open = True
+
+    def close(self) -> None:
+        if self._open:
+            print("\n", file=sys.stderr, flush=True)
+        self._open = False
+
+
+class Printer:
+    """Prints streams, and keeps count of the rate from each one's first token on."""
+
+    def __init__(self) -> None:
+        self._tokens, self._seconds = 0, 0.0
+
+    def show(self, stream: Stream, before: str = "", markdown: bool = False) -> None:
+        """`before` goes in front of the answer, and a newline after it."""
+        with progress_bars(delay=BAR_DELAY) as progress:
+            stream.prefill(progress)
+        writer: Writer = Plain()
+        if markdown and sys.stdout.isatty() and _has_styles():
+            from .markdown import Markdown  # slow to import
+
+            writer = Markdown(column=len(before))
+        start, known = time.perf_counter(), len(stream.tokens)
+        with closing(writer), closing(thoughts := Thoughts()):
+            for event in stream.events():
+                if event.kind == "reasoning":
+                    thoughts.add(event.text)
+                else:
+                    thoughts.close()
+                    if before:
+                        write(before)
+                        before = ""
+                    writer.add(harmless(event.text, sys.stdout))
+            thoughts.close()
+            write(before)
+        self._seconds += time.perf_counter() - start
+        self._tokens += len(stream.tokens) - known
+
+    def report(self) -> None:
+        if self._tokens:
+            notice(f"achieved tok/s: {self._tokens / self._seconds:.1f}")
+
+
+def _has_styles() -> bool:
+    return os.environ.get("TERM") != "dumb"
