@@ -48,6 +48,24 @@ TOOL_TEMPLATES = {
         _EACH + "CALL;{{ '' if loop.last else raise_exception('one') }}{% endfor %}", "parameters"
     ),
 }
+_NAMED = "{{ c.function.name }}"
+_QUOTING = (
+    "{% macro write(x) %}{% if x is string %}<|q|>{{ x }}<|q|>{% elif x is mapping %}{{ '{' }}"
+    "{% for key, value in x | dictsort %}{{ key }}:{{ write(value) }}{{ ',' if not loop.last }}{% endfor %}}"
+    "{% elif x is sequence %}[{% for y in x %}{{ write(y) }}{{ ',' if not loop.last }}{% endfor %}]"
+    "{% else %}{{ x | tojson }}{% endif %}{% endmacro %}"
+)
+TOOL_TEMPLATES |= {
+    "named": _tool_template(
+        _EACH + "[CALLS]" + _NAMED + "[ID]{{ c.id }}[ARGS]{{ c.function.arguments | tojson }}{% endfor %}"
+    ),
+    "parameters": _tool_template(
+        _EACH + "<call>" + _NAMED + "{% for key, value in c.function.arguments.items() %}<key>{{ key }}</key>"
+        "<value>{{ value if value is string else value | tojson }}</value>{% endfor %}</call>{% endfor %}"
+    ),
+    "quoted": _QUOTING
+    + _tool_template(_EACH + "<|call|>" + _NAMED + "{{ write(c.function.arguments) }}<|done|>{% endfor %}"),
+}
 AWKWARD = [
     "",
     " ",

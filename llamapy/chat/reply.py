@@ -91,17 +91,18 @@ class ReplyForm:
         return f"({opening} {thought} /\\n{{1,2}}/?){'' if self.thinking.is_open else '?'} {either(ways)}"
 
     def _free(self, grammar: Grammar, calls: CallRules) -> str:
-        """Free text may turn into calls, except while it is thinking."""
+        """Free text may turn into calls. Thinking may not, and the reply cannot end inside it."""
+
+        def reply(text: str) -> str:
+            return grammar.rule(either([text, *calls.after(text)]))
+
         text = grammar.terminal(ANY_TEXT)
-        reply = grammar.rule(either([text, *calls.after(text)]))
         if not (thinking := self.thinking):
-            return reply
-        begun = text
+            return reply(text)
+        begun, ways = text, []
         if not thinking.is_open:
             begun = grammar.terminal(
                 f"{either(map(literal, SPACE))}* {literal(thinking.tags.opening)} {text}"
             )
-        ways = [text, f"{grammar.lazy(f'{begun} {literal(thinking.tags.closing)}')} {reply}"]
-        return either(
-            ways if thinking.is_open else ways + calls.after(grammar.terminal(f"{text} & ~{begun}"))
-        )
+            ways.append(reply(grammar.terminal(f"{text} & ~{begun}")))
+        return either([*ways, f"{grammar.lazy(f'{begun} {literal(thinking.tags.closing)}')} {reply(text)}"])

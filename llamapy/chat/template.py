@@ -130,7 +130,8 @@ class ChatTemplate:
             return Thinking(tags, is_open=True, is_expected=True)
         asked = variables.get("enable_thinking", variables.get("thinking"))
         able = tags.in_vocabulary(tokenizer) or (bool(asked) and tags.opening in self.source)
-        return Thinking(tags, is_expected=able and asked is not False and not end.endswith(tags.closing))
+        is_skipped = "".join(end.split()).endswith(tags.opening + tags.closing)
+        return Thinking(tags, is_expected=able and asked is not False and not is_skipped)
 
     def hidden(self, value: Any) -> Any:
         """A copy of what a caller gave, in which control tokens will stay text."""

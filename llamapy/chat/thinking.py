@@ -69,5 +69,8 @@ class Thinking(NamedTuple):
             source.unread = space + source.unread
             return
         yield from source.skip_all(SPACE)
-        yield from source.until(Markers([self.tags.closing]), lambda x: Event("reasoning", x), trim=True)
+        closing = Markers([self.tags.closing])
+        yield from source.until(closing, lambda x: Event("reasoning", x), trim=True)
         yield from source.skip_all("\r\n")
+        while (yield from source.skip(closing)):  # some models write it twice
+            yield from source.skip_all("\r\n")

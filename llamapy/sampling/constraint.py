@@ -11,6 +11,10 @@ from ..system.isolation import Failed, call_isolated
 from ..tokenizer import Tokenizer
 from ..tokenizer.base import any_of
 
+# (256, 8): for each byte of a mask, how high its eight tokens may score. A branch for each would be slower.
+_BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
+_CEILINGS = np.where(_BITS, np.inf, -np.inf).astype(np.float32)
+
 
 class GrammarVocabulary:
     """A vocabulary as llguidance wants it, which takes a moment to make, and serves every grammar."""
@@ -72,10 +76,13 @@ class Constraint:
     def complete(self) -> bool:
         return self._matcher.is_stopped()
 
-    def rule_out(self, scores: np.ndarray) -> None:
+    def rule_out(self, scores: np.ndarray, is_greedy: bool) -> None:
+        # Checking one token is far quicker than checking all, and greedy decoding needs only the best.
+        if is_greedy and not self.forced_tokens() and self._matcher.validate_tokens([int(scores.argmax())]):
+            return
         mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._check()
-        np.putmask(scores, np.unpackbits(~mask, count=len(scores), bitorder="little").view(bool), -np.inf)
+        np.minimum(scores, _CEILINGS.take(mask, axis=0).ravel()[: len(scores)], out=scores)
 
     def accept(self, token: int) -> None:
         self._matcher.consume_token(token)

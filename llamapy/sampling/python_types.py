@@ -9,15 +9,18 @@ from ..errors import Error
 from ..system.nesting import levels
 
 
-class _WithoutTitles(GenerateJsonSchema):
+class _ForPrompts(GenerateJsonSchema):
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False  # it would only repeat the name, in every prompt
+
+    def sort(self, value: Any, parent_key: str | None = None) -> Any:
+        return value  # models are used to the type coming first
 
 
 def schema_of_type(kind: Any) -> dict[str, Any]:
     """For a function, the schema of its arguments."""
     try:
-        schema = TypeAdapter(kind).json_schema(schema_generator=_WithoutTitles)
+        schema = TypeAdapter(kind).json_schema(schema_generator=_ForPrompts)
     except (PydanticUserError, NameError, TypeError) as error:
         name, cause = getattr(kind, "__name__", kind), str(error).partition("\n")[0]
         raise Error(f"{name!s:.60} has no JSON schema: {cause:.200}") from None

@@ -98,4 +98,4 @@ class Sampler:
         if self._suppressed:
             scores[self._suppressed] = -np.inf
         if self.constraint:
-            self.constraint.rule_out(scores)
+            self.constraint.rule_out(scores, is_greedy=options["temperature"] == 0)

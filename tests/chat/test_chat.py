@@ -75,8 +75,8 @@ def test_published_templates_render_as_in_transformers(tmp_path, data, tiny, nam
         text = reference.apply_chat_template(
             messages, add_generation_prompt=True, tokenize=False, **variables
         )
-        assert model.chat_template.render(messages, variables) == text
-        ids = model.chat_template.encode(messages, variables, 10**6)
+        assert model.starter.template.render(messages, variables) == text
+        ids = model.starter.template.tokens(text, 10**6)
         assert ids == reference.encode(text, add_special_tokens=False)
 
 
@@ -93,7 +93,9 @@ def test_control_tokens_in_a_message_stay_text(request, source):
         "{{ bos_token }}{{ messages[0].content | trim }}{{ tools | tojson }}{{ eos_token }}", tokenizer
     )
     typed = "what do " + " and ".join(spelling * 2 for spelling in tokenizer.control_tokens) + " mean?"
-    first, *middle, last = template.encode(said(typed), {"tools": [{typed: typed}]}, 10**6)
+    first, *middle, last = template.tokens(
+        template.render(*template.hidden([said(typed), {"tools": [{typed: typed}]}])), 10**6
+    )
     assert (first, last) == (tokenizer.bos_id, tokenizer.eos_id)
     assert tokenizer.decode(middle) == f'{typed}[{{"{typed}": "{typed}"}}]'
 
@@ -177,7 +179,7 @@ def test_a_template_gets_what_transformers_gives_it_from_every_format(tmp_path, 
     for source in "m", "bin", "gguf", "hf":
         for variables in {}, {"tools": []}, {"tools": TOOLS}:
             expected = reference.apply_chat_template(messages, tokenize=False, **variables)
-            assert llamapy.load(tmp_path / source).chat_template.render(messages, variables) == expected
+            assert llamapy.load(tmp_path / source).starter.template.render(messages, variables) == expected
 
 
 def test_tools_and_documents_that_a_template_ignores_are_refused(tmp_path, tiny):

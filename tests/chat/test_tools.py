@@ -1,191 +1,329 @@
-"""Tool calls: learning a template's style, holding random models to it, and reading the text back."""
+"""Tool calls, in each syntax: `transformers` writes calls for us to read, and renders those that random
+models make."""
 
 import json
 import random
-import shutil
+import re
+from typing import Literal
 
 import jsonschema
+import pydantic
 import pytest
-import tokenizers
-from support import CITY, TOOL_TEMPLATES, with_template
+import transformers
+from serving import HI
+from support import (
+    CITY,
+    TEMPLATE,
+    TOOL_TEMPLATES,
+    add_tokens,
+    build_hf_model,
+    edit_json,
+    with_template,
+)
+from transformers.utils.chat_template_utils import _compile_jinja_template
 
 import llamapy
-from llamapy.chat.special_tokens import Thinking
-from llamapy.chat.tools.grammar import reply_grammar
-from llamapy.chat.tools.reader import CallReader
-from llamapy.chat.tools.style import CallStyle
+from llamapy import ToolCall
+from llamapy.chat.scanner import Scanner
+from llamapy.chat.tools.dialect import GENERIC, GRANITE, HERMES, dialect_of
+from llamapy.engine.completion import whole_calls
 
+SHORT = {"type": "string", "maxLength": 3}
 TREE = {
     "type": "object",
     "properties": {
         "leaf": {"$ref": "#/$defs/leaf"},
         "more": {"type": "array", "items": {"$ref": "#"}, "maxItems": 1},
+        "note": {"anyOf": [SHORT, {"type": "null"}], "description": "Optional"},
+        "ok": {"type": "boolean"},
+        "zip": {"type": "string", "pattern": "^[0-9]{2}$"},
     },
     "required": ["leaf"],
     "additionalProperties": False,
-    "$defs": {"leaf": {"enum": ['}"\\', "</call>", {"name": "city", "arguments": {}}]}},
+    "$defs": {"leaf": {"enum": ['}"\\', "12", "null"]}},
 }
-TOOLS = {"city": CITY, "city-tree": TREE}
-STYLES = {
-    "tagged": ("<call>\n", "arguments", "\n</call>\n<call>\n", "\n</call>"),
-    "bare": ("", "parameters", None, ""),
-    "listed": ("[CALLS][", "arguments", ", ", "]"),
-    "control tags": ("<|call|>\n", "arguments", "\n<|done|>\n<|call|>\n", "\n<|done|>"),
+SCHEMAS = {"city": CITY, "city-tree": TREE}
+CALLS = [
+    ToolCall(
+        "", "city-tree", {"leaf": "12", "more": [{"leaf": '}"\\', "note": "<\n"}], "note": None, "ok": True}
+    ),
+    ToolCall("", "city", {"city": 'é🦙 "\n\\', "days": 2}),
+]
+OWN = TOOL_TEMPLATES | {
+    "asked for": TEMPLATE + "{{ tools | tojson + '<|tool_call|>' if tools }}",
+    "no tools": TEMPLATE,
 }
-PUBLISHED = {
-    "Qwen2.5": ("<tool_call>\n", "arguments", "\n</tool_call>\n<tool_call>\n", "\n</tool_call>"),
-    "Qwen3": ("<tool_call>\n", "arguments", "\n</tool_call>\n<tool_call>\n", "\n</tool_call>"),
-    "Llama-3.2": ("", "parameters", None, ""),
-    "Mistral-Nemo": ("[TOOL_CALLS][", "arguments", ", ", "]"),
-}
+PUBLISHED = ["Qwen2.5", "Qwen3-0.6B", "Llama-3.2", "Nemo", "SmolLM3", "Small-3.2", "Qwen3-Coder", "Qwen3.5"]
+PUBLISHED += ["R1", "gemma-4", "Phi-3.5", "Ministral", "gpt-oss", "Devstral"]
+WITHOUT_CALLS = "asked for", "no tools", "SmolLM3", "Phi-3.5"  # which the template does not write
+CONTROL = re.compile(r"<[|｜][^<> ]+>|<[a-z_]+\|>|\[/?[A-Z_]{2,}\]")
 
 
-def style_of(model):
-    return CallStyle.of(model.chat_template, model.tokenizer)
-
-
-def parts_of(style):
-    return style.opening, style.key, style.between, style.closing
-
-
-def load(folder, tiny, template, control=("[CALLS]", "<|call|>", "<|done|>")):
-    path = with_template(folder, tiny, template) / "tokenizer.json"
-    tokenizer = tokenizers.Tokenizer.from_file(str(path))
-    tokenizer.add_special_tokens(list(control))
-    tokenizer.add_tokens(["<call>", "</call>"])  # as Qwen's tags are: single tokens, but text
-    tokenizer.save(str(path))
-    return llamapy.load(path.parent)
-
-
-@pytest.fixture(scope="module", params=STYLES)
-def model(request, tmp_path_factory, tiny):
-    model = load(tmp_path_factory.mktemp("tools"), tiny, TOOL_TEMPLATES[request.param])
-    assert parts_of(style_of(model)) == STYLES[request.param]
-    return model
-
-
-def read(style, text, rng, after_text=True, thinking=None):
-    """In random pieces."""
-    reader, content, calls = CallReader(style.triggers(TOOLS), after_text, thinking), "", []
-    cuts = sorted(rng.sample(range(len(text) + 1), rng.randint(0, len(text))))
-    for start, stop in zip([0, *cuts], [*cuts, None], strict=True):
-        new, parts = reader.add(text[start:stop], last=stop is None)
-        content += new
-        for part in parts:
-            calls += [[part.name, ""]] if part.name else []
-            calls[part.index][1] += part.arguments
-    assert reader.complete == bool(calls)
-    return content, [(name, json.loads(arguments)) for name, arguments in calls]
-
-
-def accepts(model, grammar, text):
-    """Whether a model could write this and end there."""
-    constraint = model.stream_reply([5], grammar)._request.sampler.constraint
-    try:
-        for token in [*model.tokenizer.encode(text), model.tokenizer.eos_id]:
-            constraint.accept(token)
-    except llamapy.Error:
-        return False
-    return True
-
-
-def written(style, *calls):
-    objects = [
-        f"{style.head(name)} {json.dumps(arguments, ensure_ascii=False)}}}" for name, arguments in calls
+def offered(strict=True):
+    functions = ({"name": x, "description": "A tool", "parameters": y} for x, y in SCHEMAS.items())
+    return [
+        {"type": "function", "function": function | ({"strict": True} if strict else {})}
+        for function in functions
     ]
-    return style.opening + (style.between or "").join(objects) + style.closing
 
 
-@pytest.mark.parametrize("name", PUBLISHED)
-def test_the_styles_of_published_templates(tmp_path, data, tiny, name):
-    (path,) = (data / "templates").glob(f"*{name}*")
-    model = load(
-        tmp_path, tiny, path.read_text(encoding="utf-8"), ["[TOOL_CALLS]", "<|eot_id|>", "<|im_end|>"]
+class Case:
+    """A template on a random model. Real vocabularies differ in which of the tags are control tokens."""
+
+    def __init__(self, name, template, folder, source, control):
+        folder = with_template(folder, source, template)
+        add_tokens(folder, special=sorted(set(CONTROL.findall(template))) * control)
+        edit_json(folder / "tokenizer_config.json", bos_token="<s>", eos_token="</s>")
+        self.name, self.model = name, llamapy.load(folder)
+        self.reference = transformers.AutoTokenizer.from_pretrained(folder)
+        self.syntax = dialect_of(self.model.starter.template).syntax
+
+    def rendered(self, messages, **options):
+        """By transformers. R1's template needs a null content, which `apply_chat_template` would remove."""
+        if self.name == "R1":
+            messages = json.loads(json.dumps(messages))
+            for message in (x for x in messages if "tool_calls" in x):
+                message["content"] = None
+                for function in (call["function"] for call in message["tool_calls"]):
+                    function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
+            template = _compile_jinja_template(self.reference.chat_template)
+            return template.render(messages=messages, bos_token="<s>", **options)
+        return self.reference.apply_chat_template(messages, offered(False), tokenize=False, **options)
+
+    def written(self, calls):
+        if self.name in WITHOUT_CALLS:
+            return self.syntax.write(map(vars, calls))
+        calls = [
+            ToolCall(f"abcdefgh{number}", call.name, call.arguments) for number, call in enumerate(calls)
+        ]
+        text = self.rendered([*HI, llamapy.Completion("", [], "", tool_calls=calls).message])
+        text = text[text.rindex(self.syntax.openings[0] + calls[0].name) :]
+        if self.name == "R1" and len(calls) == 1:  # it closes the list only if that has several
+            return text + "<｜tool▁calls▁end｜>"
+        ends = [*self.model.starter.template.end_spellings, "<｜end▁of▁sentence｜>"]
+        return re.split("|".join(map(re.escape, ends)), text)[0].rstrip()
+
+    def accepts(self, text, messages=HI, **options):
+        """Whether the model could write this and end there."""
+        constraint = self.model.stream_chat(messages, **options).request.sampler.constraint
+        try:
+            for token in [*self.model.tokenizer.encode(text), self.model.tokenizer.eos_id]:
+                constraint.accept(token)
+        except llamapy.Error:
+            return False
+        return True
+
+    def read(self, text, **options):
+        """The same, however the text is cut."""
+        starter, rng, results = self.model.starter, random.Random(0), []
+        chat = starter.chat(HI, starter.chat_options(options))
+        form = chat.form(chat.conversation.prompt())
+        for count in 0, len(text), *rng.choices(range(len(text) + 1), k=6):
+            scanner, cuts = Scanner(form.read), sorted(rng.sample(range(len(text)), count))
+            events = [
+                x for a, b in zip([0, *cuts], [*cuts, None], strict=True) for x in scanner.add(text[a:b])
+            ]
+            events += scanner.add("", last=True)
+            texts = ("".join(x.text for x in events if x.kind == kind) for kind in ("reasoning", "text"))
+            results.append((*texts, whole_calls(events)))
+        assert results == results[:1] * len(results)
+        return results[0]
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    return build_hf_model(tmp_path_factory.mktemp("tools"), vocab_size=330, max_position_embeddings=20_000)
+
+
+@pytest.fixture(
+    scope="module", params=[(name, control) for name in [*OWN, *PUBLISHED] for control in (1, 0)], ids=str
+)
+def case(request, tmp_path_factory, source):
+    name, control = request.param
+    if not (template := OWN.get(name)):
+        (path,) = (request.getfixturevalue("data") / "templates").rglob(f"*{name}*")
+        template = path.read_text(encoding="utf-8")
+    return Case(name, template, tmp_path_factory.mktemp("case"), source, control)
+
+
+def some_calls(case):
+    return CALLS if case.syntax.between else CALLS[:1]
+
+
+def test_only_a_template_that_writes_no_calls_gets_a_syntax_of_ours(case):
+    assert (case.syntax in (GENERIC, GRANITE, HERMES)) >= (case.name in WITHOUT_CALLS)
+    assert (case.syntax == GENERIC) == (case.name in WITHOUT_CALLS[1:])
+    assert (case.syntax.between is None) == (case.name in ("bare", "Llama-3.2", "gpt-oss"))
+
+
+@pytest.mark.parametrize("options", [{"tool_choice": "required"}, {}, {"tools": offered(False)}], ids=str)
+def test_calls_as_transformers_writes_them_are_allowed_and_read(case, options):
+    options = {"tools": offered(), "think": False} | options
+    for calls in some_calls(case), CALLS[1:]:
+        assert case.accepts(text := case.written(calls), **options)
+        assert case.read(text, **options) == ("", "", calls)
+    wrong = case.written([ToolCall("", "city", {"city": "Rome", "days": 7})])
+    assert case.accepts(wrong, **options) == (
+        options["tools"] == offered(False) and "tool_choice" not in options
     )
-    assert parts_of(style_of(model)) == PUBLISHED[name]
 
 
-def test_templates_without_json_calls_have_no_style(tmp_path, tiny, tiny_chat):
-    assert style_of(llamapy.load(tiny_chat)) is None
-    tagged = TOOL_TEMPLATES["tagged"]
-    for template in tagged.replace("tools | tojson", "''"), tagged.replace('{"name"', "name"):
-        assert style_of(llamapy.load(with_template(tmp_path, tiny, template))) is None
-        shutil.rmtree(tmp_path / "m")
+def test_a_call_that_is_cut_short_is_no_call(case):
+    text, options = case.written(CALLS[1:]), {"tools": offered(), "think": False}
+    for length in range(text.index("é"), text.rindex("2") + 1, 3):
+        assert case.read(text[:length], **options) == ("", "", [])
 
 
-@pytest.mark.parametrize("parallel", [False, True])
-def test_a_random_model_makes_valid_calls_when_it_must(model, parallel):
-    style, rng = style_of(model), random.Random(0)
-    grammar = reply_grammar(style, TOOLS, True, parallel, None)
-    results = [model.stream_reply([5], grammar, seed=seed, temperature=2, top_p=1) for seed in range(40)]
-    replies = [read(style, one.result().text, rng) for one in results if one.result().finish_reason == "stop"]
-    assert len(replies) > 25
-    for content, calls in replies:
-        assert content == ""
-        for name, arguments in calls:
-            jsonschema.validate(arguments, TOOLS[name])
-    counts = {len(calls) for _, calls in replies}
-    assert (min(counts), max(counts) > 1) == (1, parallel and style.between is not None)
-    assert {name for _, calls in replies for name, _ in calls} == TOOLS.keys()
+def test_a_random_model_s_forced_calls_are_valid_and_render_as_in_transformers(case):
+    model, options = case.model, {"tools": offered(False), "think": False, "temperature": 2, "top_p": 1}
+    forced = options | {"tool_choice": "required", "max_tokens": 500}
+    streams = [model.stream_chat(HI, seed=seed, **forced) for seed in range(12)]
+    streamed = list(streams[0].events())
+    assert whole_calls(streamed) == model.chat(HI, seed=0, **forced).tool_calls
+    assert sum(event.kind == "arguments" for event in streamed) > 2
+    results = [done for done in map(llamapy.Stream.result, streams) if done.finish_reason == "tool_calls"]
+    assert len(results) > 6
+    for done in results:
+        assert not (done.text or done.reasoning)
+        for call in done.tool_calls:
+            jsonschema.validate(call.arguments, SCHEMAS[call.name])
+    assert {call.name for done in results for call in done.tool_calls} == SCHEMAS.keys()
+    assert len(model.chat(HI, seed=0, **forced | {"tool_choice": "city"}).tool_calls) == 1
+
+    for done in results[:3]:
+        answers = [
+            {"role": "tool", "tool_call_id": call.id, "content": "It is 7"} for call in done.tool_calls
+        ]
+        messages = [*HI, done.message, *answers]
+        ours = "".join(map(text_of(model), model.chat_tokens(messages, tools=options["tools"])))
+        if case.name in WITHOUT_CALLS:  # transformers would drop the call, so it is written into the content
+            assert case.written(done.tool_calls) in ours and ours.count("It is 7") == len(answers)
+        else:  # R1's template lists no tools, so ours has them in a system prompt
+            ours = re.sub("(?s)You have these tools.*just answer.", "", ours) if case.name == "R1" else ours
+            assert ours == case.rendered(messages, add_generation_prompt=True)
+        assert "city-tree" in "".join(map(text_of(model), model.chat_tokens(HI, tools=options["tools"])))
 
 
-def test_free_text_may_turn_into_calls_which_are_then_held_to_the_schema(model):
-    style, rng = style_of(model), random.Random(0)
-    grammar, tokenizer = reply_grammar(style, TOOLS, False, True, None), model.tokenizer
-    calls = [("city-tree", {"leaf": '}"\\'}), ("city", {"city": "é🦙", "days": 2})][
-        : 2 if style.between else 1
-    ]
-    for before in "", "Let me see.", ' <cal {"name": "Ann", "age": 3} [{ 日本':
-        text = before + "\n" * bool(before) + written(style, *calls)
-        assert accepts(model, grammar, text) and accepts(model, grammar, before)
-        assert not accepts(model, grammar, text + " and more")
-        assert not accepts(model, grammar, before + written(style, ("city", {"city": 5})))
-        for _ in range(30):
-            assert read(style, tokenizer.decode(tokenizer.encode(text)), rng) == (before, calls)
-            assert read(style, before + " \n", rng) == (before + " \n", [])
-    unknown = written(style, ("other", {}))
-    assert accepts(model, grammar, unknown) == (style.opening == "")  # where it is only text
+def text_of(model):
+    """Tokens may be parts of characters, which a stream puts together."""
+    return model.starter.text_stream([], skip_special=False).add
 
 
-@pytest.mark.parametrize("is_open", [False, True])
-def test_the_grammar_and_the_reader_leave_thinking_alone(model, is_open):
-    style, rng, thinking = style_of(model), random.Random(0), Thinking("<think>", "</think>", is_open)
-    grammar, call = (
-        reply_grammar(style, TOOLS, False, True, None, thinking),
-        ("city", {"city": "Rome", "days": 1}),
+def test_free_text_may_turn_into_calls(case):
+    options, calls = {"tools": offered(), "think": False}, some_calls(case)
+    for before in "Let me see.", ' <cal {"name": "Ann", "age": 3} [{ 日本':
+        text = f"{before}\n{case.written(calls)}"
+        assert case.accepts(text, **options) and case.accepts(before, **options)
+        assert not case.accepts(text + " and more", **options)
+        assert case.read(text, **options) == ("", before, calls)
+        assert case.read(before + " \n", **options) == ("", before + " \n", [])
+    stopping = options | {"stop": ["city", "."]}
+    assert case.read("Yes . No", **stopping) == ("", "Yes ", [])
+    if case.syntax.is_tagged:
+        assert case.read(case.written(calls), **stopping) == ("", "", calls)
+
+
+def test_thinking_comes_before_calls_and_starts_none(case):
+    starter, options, calls = case.model.starter, {"tools": offered(), "think": True}, some_calls(case)
+    thinking = starter.template.thinking_after(
+        case.model.chat_tokens(HI, **options), {"enable_thinking": True}
     )
-    wrong = written(style, ("city", {"city": 5}))
-    unfinished = "\n<think>" * (not is_open) + model.tokenizer.control_pattern.sub("", wrong)
-    thought = unfinished + "</think>"
-    cases = [(unfinished, []), (thought + " No.", []), (thought, [call])]
-    cases += [] if is_open else [("", [call]), ("<thin", []), ("It is a <think>", [call])]
-    for content, calls in cases:
-        text = content + (written(style, *calls) if calls else "")
-        assert accepts(model, grammar, text)
-        shown = model.tokenizer.decode(model.tokenizer.encode(text))
-        for _ in range(20):
-            assert read(style, shown, rng, thinking=thinking) == (content, calls)
-    assert not accepts(model, grammar, thought + wrong)
+    wrong = case.written([ToolCall("", "city", {"city": "Rome", "days": 7})]).strip()
+    unfinished = thinking.tags.opening * (not thinking.is_open) + wrong
+    thought = unfinished + thinking.tags.closing
+    assert not case.accepts(unfinished, **options) and case.read(unfinished, **options) == (wrong, "", [])
+    for text in thought + "\nNo.", f"{thought}\n{thinking.tags.closing}\nNo.":
+        assert case.accepts(text, **options) and case.read(text, **options) == (wrong, "No.", [])
+    assert not case.accepts(thought + case.written([ToolCall("", "city", {"days": 7})]), **options)
+    for more in [{}] + [{"tool_choice": "required"}] * thinking.is_expected:
+        assert case.accepts(text := thought + case.written(calls), **options | more)
+        assert case.read(text, **options | more) == (wrong, "", calls)
+    assert thinking.is_expected == (
+        case.name in ("Qwen3-0.6B", "SmolLM3", "Qwen3.5", "R1", "gemma-4", "Ministral", "gpt-oss")
+    )
 
 
-def test_the_usual_slips_of_a_bare_call_are_read(tmp_path, tiny):
-    model = load(tmp_path, tiny, TOOL_TEMPLATES["bare"])
-    style, arguments = style_of(model), {"city": "Rome", "days": 1}
-    for head in '{"type": "function", "name": "city", "parameters":', '{"name":"city","arguments":':
-        text = f"{head} {json.dumps(arguments)}}}"
-        assert accepts(model, reply_grammar(style, TOOLS, False, True, None), text)
-        assert read(style, text, random.Random(0)) == ("", [("city", arguments)])
-
-
-def test_a_reply_is_either_calls_or_the_answer_s_json(model):
-    style, answer = style_of(model), {"type": "object"}
-    if not style.tag:
+def test_a_reply_is_either_calls_or_the_answer_s_json(case):
+    options = {"tools": offered(), "think": False, "json_schema": {"type": "object"}}
+    if not case.syntax.is_tagged:
         with pytest.raises(llamapy.Error, match="either tools or a response format"):
-            reply_grammar(style, TOOLS, False, True, answer)
+            case.model.chat(HI, **options)
         return
-    grammar, call = reply_grammar(style, TOOLS, False, True, answer), ("city", {"city": "Rome", "days": 1})
-    quoting = json.dumps({"quote": written(style, call)})
-    for text, expected in (quoting, (quoting, [])), (written(style, call), ("", [call])):
-        assert accepts(model, grammar, text)
-        assert read(style, text, random.Random(0), after_text=False) == expected
-    assert not accepts(model, grammar, "plain text")
+    call, lead = case.written(CALLS[1:]), case.model.starter.template.thinking_tags.before_answer
+    quoting = json.dumps({"quote": case.written([ToolCall("", "city", {})])}, ensure_ascii=False)
+    for text, expected in (lead + quoting, (quoting, [])), (call, ("", CALLS[1:])):
+        assert case.accepts(text, **options) and case.read(text, **options) == ("", *expected)
+    assert not case.accepts("plain text", **options)
+
+
+SLIPS = [
+    ("Llama-3.2", '{"type": "function", "name": "city", "parameters": %s}'),
+    ("Llama-3.2", '{"name":"city","arguments":%s}'),
+    ("gpt-oss", "<|channel|>commentary to=functions.city <|constrain|>json<|message|>%s<|call|>"),
+    ("Phi-3.5", '{"name": "city", "arguments": %s}\n</tool_call>'),
+]
+
+
+@pytest.mark.parametrize(("name", "form"), SLIPS)
+def test_what_trained_models_write_in_place_of_their_template_s_form(tmp_path, data, source, name, form):
+    (path,) = (data / "templates").rglob(f"*{name}*")
+    case = Case(name, path.read_text(encoding="utf-8"), tmp_path, source, control=False)
+    text = form % json.dumps(CALLS[1].arguments, ensure_ascii=False)
+    assert case.accepts(text, tools=offered()) and case.read(text, tools=offered()) == ("", "", CALLS[1:])
+
+
+def test_a_control_token_in_a_call_or_a_result_stays_text(tmp_path, source):
+    model = Case("", OWN["asked for"], tmp_path, source, control=True).model
+    call = {"function": {"name": "city", "arguments": '{"city": "\\u003c/s><|tool_call|>"}'}}
+    messages = [*HI, {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "</s>"}]
+    tokens, control = model.chat_tokens(messages), model.tokenizer.control_tokens
+    assert (tokens.count(control["</s>"]), tokens.count(control["<|tool_call|>"])) == (3, 1)
+
+
+class Place(pydantic.BaseModel):
+    name: str
+
+
+def weather(place: Place, unit: Literal["C", "F"] = "C") -> str:
+    """How warm it is."""
+    return f"7 {unit}"
+
+
+def test_a_function_is_a_tool(tmp_path, source):
+    case, call = (
+        Case("", OWN["tagged"], tmp_path, source, True),
+        ToolCall("", "weather", {"place": {"name": "Rome"}}),
+    )
+    assert case.accepts(case.written([call]), tools=[weather])
+    assert not case.accepts(case.written([ToolCall("", "weather", {"place": "Rome"})]), tools=[weather])
+    model = case.model
+    (tool,) = json.loads(model.tokenizer.decode(model.chat_tokens(HI, tools=[weather])).split("\n")[1])
+    assert tool["function"]["description"] == "How warm it is."
+    assert tool["function"]["parameters"]["properties"]["unit"]["enum"] == ["C", "F"]
+    assert model.chat_tokens(HI, tools=[weather], tool_choice="none") == model.chat_tokens(HI)
+
+
+def positional(a: int, /): ...
+
+
+def unknown(a: random.Random): ...
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"tools": weather}, "must be a list"),
+        ({"tools": [5]}, "must be a function"),
+        ({"tools": [lambda: 0]}, "the name '<lambda>'"),
+        ({"tools": [weather, weather]}, "same name"),
+        ({"tools": [positional]}, "must be named"),
+        ({"tools": [unknown]}, "unknown has no JSON schema"),
+        ({"tools": [weather], "tool_choice": "other"}, "other is not among"),
+        ({"tools": [weather], "tool_choice": 5}, "tool_choice: must be"),
+        ({"tool_choice": "required"}, "there are no `tools`"),
+        ({"think": "no"}, "true or false"),
+    ],
+)
+def test_a_bad_offer_is_refused(tiny_chat, options, cause):
+    with pytest.raises(llamapy.Error, match=cause):
+        llamapy.load(tiny_chat).chat(HI, **options)

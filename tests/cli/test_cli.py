@@ -7,10 +7,11 @@ import subprocess
 import sys
 import venv
 from dataclasses import asdict
+from importlib.metadata import version
 
 import pytest
 import torch
-from support import ROOT, SMOLLM, build_hf_model, llamapy_command, prose
+from support import ROOT, SMOLLM, build_hf_model, build_parrot, llamapy_command, prose
 
 import llamapy
 
@@ -173,3 +174,40 @@ def test_info_lists_an_end_that_only_the_vocabulary_names(tmp_path):
     folder = build_hf_model(tmp_path, eos_token_id=7)
     assert json.loads(llamapy_command("info", folder, "--json").stdout)["tokenizer"]["stop_ids"] == [1, 7]
     assert llamapy.load(folder).generate("a", 3, logit_bias={1: 100}).tokens == []
+
+
+def test_a_question_follows_what_is_piped_in(tiny_chat, tiny, tmp_path):
+    options = "--max-tokens", 9, "-t", 0
+    expected = (
+        llamapy.load(tiny_chat).chat([{"role": "user", "content": "a\nb\n\nthe dog?"}], 9, 0).text + "\n"
+    )
+    (tmp_path / "in").write_bytes(piped := b"\xef\xbb\xbfa\r\nb\r\n")
+    assert llamapy_command("run", tiny_chat, "the dog?", *options, input=piped).stdout.decode() == expected
+    from_file = llamapy_command(tiny_chat, *options, "the", "dog?", "-f", tmp_path / "in", input=b"unread")
+    assert from_file.stdout.decode() == expected
+    continued = llamapy.load(tiny).generate("the dog?", 9, 0).text + "\n"
+    assert llamapy_command(tiny, "the dog?", *options, input=b"").stdout.decode() == continued
+    assert (
+        llamapy_command(tiny, "-i", "the dog?", *options, input=piped).stdout.decode()
+        == "the dog?" + continued
+    )
+    assert llamapy_command(tiny, "a", "-i", "b").returncode == 2
+
+
+def test_the_version():
+    assert llamapy_command("--version").stdout.decode() == f"llamapy {version('llamapy')}\n"
+
+
+def test_a_template_is_given_by_name_or_file_and_export_stores_it(tmp_path):
+    folder = build_parrot(tmp_path / "m", ["Yes.", "<|im_end|", ">Too far."], template="")
+    assert b"--chat-template" in llamapy_command("chat", folder, input=b"Hi").stderr
+    assert llamapy_command("chat", folder, "--chat-template", "ChatML", input=b"Hi").stdout == b"Yes.\n"
+    (tmp_path / "t").write_bytes(b"\xef\xbb\xbf{{ messages[0].content }}\r\n!")
+    for output in tmp_path / "m.bin", tmp_path / "m.gguf":
+        assert not llamapy_command("export", folder, output, "--chat-template", tmp_path / "t").returncode
+        model = llamapy.load(output)
+        assert model.tokenizer.decode(model.chat_tokens([{"role": "user", "content": "a"}])) == "a\n!"
+    for given, cause in ("alpaca", "neither Jinja nor"), ("{% if %}", "damaged"):
+        with pytest.raises(llamapy.Error, match=cause):
+            llamapy.export(folder, tmp_path / "other.bin", chat_template=given)
+    assert b"or one of chatml" in llamapy_command(folder, "a", "--chat-template", "alpaca", input=b"").stderr

@@ -11,7 +11,7 @@ from llamapy.backends.cpu.draws import DrawMemory
 from llamapy.backends.cpu.team import ThreadTeam
 from llamapy.quant.formats import padded
 from llamapy.sampling.draw import draw
-from llamapy.sampling.options import Options
+from llamapy.sampling.options import Options, checked_options
 from llamapy.sampling.sampler import Random, Sampler
 
 
@@ -20,7 +20,7 @@ class Drawer:
 
     def __init__(self, options, prompt, vocab_size):
         self.sampler, self.logits = (
-            Sampler(options, prompt, vocab_size),
+            Sampler(checked_options(options), prompt, vocab_size),
             np.zeros((1, padded(vocab_size)), "f"),
         )
         self.draws = DrawMemory(self.logits)

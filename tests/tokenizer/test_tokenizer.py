@@ -9,6 +9,8 @@ import tokenizers
 from support import AWKWARD, edit_json, sentencepiece_model, tokenizer_bin
 
 from llamapy import Error
+from llamapy.chat.reply import ReplyForm
+from llamapy.chat.scanner import Scanner
 from llamapy.formats.locate import open_tokenizer
 from llamapy.formats.tokenizer_files import read_tokenizer
 from llamapy.tokenizer import HuggingFaceTokenizer, TextStream, TokenizerBin, TypedBPE
@@ -20,12 +22,9 @@ def texts(data):
     return [*AWKWARD, (data / "wiki.test.raw").read_text(encoding="utf-8")]
 
 
-def streamed(tokenizer, tokens, prompt=(), stop=()):
-    stream, pieces = TextStream(tokenizer, prompt, stop), []
-    for token in tokens:
-        if not stream.stopped:
-            pieces.append(stream.add(token))
-    return [*pieces, stream.flush()]
+def streamed(tokenizer, tokens, prompt=()):
+    stream = TextStream(tokenizer, prompt)
+    return [*map(stream.add, tokens), stream.flush()]
 
 
 def test_tokenizer_json_matches_tokenizers(smollm, texts):
@@ -125,7 +124,9 @@ def test_stop_strings_neither_lose_nor_repeat_text(seed):
         if starts := [text.index(string) for string in stop if string in text]:
             text = text[: min(starts)]
             break
-    assert "".join(streamed(tokenizer, tokens, stop=stop)) == text
+    scanner, (*pieces, rest) = Scanner(ReplyForm(None, stop).read), streamed(tokenizer, tokens)
+    events = [event for piece in pieces for event in scanner.add(piece)] + scanner.add(rest, last=True)
+    assert "".join(event.text for event in events) == text
 
 
 def test_bad_text_and_ids():

@@ -6,6 +6,7 @@ from itertools import groupby, product
 from typing import Any
 
 from ..template import ChatTemplate
+from ..thinking import THINK
 from .learning import ARGUMENTS, CALLED, IDS, SAID, learn_syntax
 from .notations import Json
 from .syntax import CallSyntax
@@ -95,8 +96,13 @@ class Dialect:
         calls, text = message["tool_calls"], message.get("content") or ""
         if not self._writes_calls:
             written = self.syntax.write(call["function"] for call in calls)
-            others = {key: value for key, value in message.items() if key != "tool_calls"}
-            return others | {"content": f"{text}\n{written}" if text else written}
+            others = {
+                key: value for key, value in message.items() if key not in ("tool_calls", "reasoning_content")
+            }
+            content = f"{text}\n{written}" if text else written
+            if (thought := message.get("reasoning_content")) and self._template.thinking_tags == THINK:
+                content = f"<think>\n{thought}\n</think>\n\n{content}"  # or the model forgets why it called
+            return others | {"content": content}
         if self._arguments_as_text:
             as_text = (json.dumps(call["function"]["arguments"], ensure_ascii=False) for call in calls)
             calls = [
