@@ -342,13 +342,13 @@ def load_with_pages(source, pages, **options):
     import llamapy
     from llamapy.backends.kv_memory import page_bytes
 
-    layers = llamapy.load(source, **options)._engine.cache.layers
+    layers = llamapy.load(source, **options).engine.cache.layers
     return llamapy.load(source, cache_memory=pages * page_bytes(layers), **options)
 
 
 def check_pages(model):
     """Every page is held, idle or free, and the counts are right."""
-    cache = model._engine.cache
+    cache = model.engine.cache
     for group in cache.groups:
         held = Counter(page for sequence in cache.sequences for page in sequence.tables[group.number].held)
         assert group.ref_counts == [held[page] for page in range(len(group.ref_counts))]

@@ -81,7 +81,7 @@ def test_the_end_of_the_context(tiny, length, new):
 def test_a_huge_context_takes_memory_only_as_it_is_used(tmp_path):
     model = llamapy.load(build_hf_model(tmp_path, max_position_embeddings=2**30))
     model.generate("a", **SEEDED)
-    assert len(model._engine.cache.groups[0].ref_counts) == 2
+    assert len(model.engine.cache.groups[0].ref_counts) == 2
 
 
 @pytest.mark.parametrize(
@@ -106,7 +106,7 @@ def test_bad_requests_are_refused_before_any_kernel_runs(model, monkeypatch, pro
     monkeypatch.delattr(Executor, "run")
     with pytest.raises(llamapy.Error, match=message):
         model.generate(prompt, **options)
-    model._engine.step()  # nothing was left queued
+    model.engine.step()  # nothing was left queued
 
 
 def test_logits_check_their_tokens(model):

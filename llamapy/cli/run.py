@@ -27,7 +27,7 @@ def main(options: Namespace) -> None:
         if options.question and has_template:
             return _answer(model, options, text)
         if has_template and options.prompt and sys.stdout.isatty():
-            notice('-i continues a text as it is. To ask this chat model: llamapy run MODEL "a question"')
+            notice('-i continues a text. To ask this chat model: llamapy run MODEL "a question"')
         _continue(model, options, text, sampling)
 
 

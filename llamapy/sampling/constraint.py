@@ -1,5 +1,6 @@
 """Holding a text to a grammar: llguidance says which tokens may come next."""
 
+import re
 from collections.abc import Collection, Iterable
 from functools import lru_cache
 from typing import Any
@@ -14,6 +15,7 @@ from ..tokenizer.base import any_of
 # (256, 8): for each byte of a mask, how high its eight tokens may score. A branch for each would be slower.
 _BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
 _CEILINGS = np.where(_BITS, np.inf, -np.inf).astype(np.float32)
+_SIGNAL = re.compile(r"panic: .*? value: (?:KeyboardInterrupt\(|SystemExit\((\d+))")
 
 
 class GrammarVocabulary:
@@ -95,6 +97,9 @@ class Constraint:
     def _check(self) -> None:
         if self._matcher.is_error():
             cause, *more = self._matcher.get_error().splitlines()
+            # A signal that arrives while llguidance has called back into Python comes out as its error.
+            if signal := _SIGNAL.match(cause):
+                raise SystemExit(int(signal[1])) if signal[1] else KeyboardInterrupt
             cause += "".join(line.removeprefix("error:") for line in more if line.startswith("error:"))
             cause = cause.rpartition("failed to compile JSON schema: ")[2]  # after its place in our grammar
             raise Error(f"the {self._subject} cannot be followed: {cause:.300}")

@@ -115,9 +115,13 @@ def test_published_templates(data, tmp_path, template, thought, end, options):
         (data / f"templates/recent/{template}.jinja").read_text(),
         [*thought, "Yes.", end, "Too far."],
     )
+    special = [x for x in script if x.count("<") == 1] + ["<|channel|>", "<|message|>"] * (thought == HARMONY)
     # Without a last word of its own, the parrot would take the template's tags for its cue.
     folder = build_parrot(
-        tmp_path, script, text + "{{ 'the' if add_generation_prompt }}", [x for x in script if "<" in x]
+        tmp_path,
+        script,
+        text + "{{ 'the' if add_generation_prompt }}",
+        special,
     )
     model = llamapy.load(folder)
     done = model.chat(HI, **options)

@@ -36,6 +36,8 @@ class Terminal:
         self.child = subprocess.Popen(
             [sys.executable, "-c", start, *map(str, arguments)],
             stdin=theirs,
+            stdout=theirs,
+            stderr=theirs,
             cwd=cwd,
             env=inherited | {"TERM": "xterm", "LC_ALL": "C.UTF-8"} | environment,
         )

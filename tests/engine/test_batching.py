@@ -85,7 +85,7 @@ def test_by_default_idle_pages_are_bounded(tiny):
     model = llamapy.load(tiny)
     for seed in range(40):
         model.generate(random_tokens(640, seed=seed), 1)
-    assert len(model._engine.cache.groups[0].ref_counts) <= 8192 // 32 + 21
+    assert len(model.engine.cache.groups[0].ref_counts) <= 8192 // 32 + 21
 
 
 @pytest.mark.parametrize("seed", range(6))

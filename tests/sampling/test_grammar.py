@@ -120,3 +120,16 @@ def test_the_flags(tiny_chat, tmp_path):
     )
     done = llamapy_command(tiny_chat, "--regex", "-[0-9]{9}", "--max-tokens", 3)
     assert done.returncode == 1 and b"the text was cut short" in done.stderr
+
+
+@pytest.mark.parametrize("signal", [KeyboardInterrupt(), SystemExit(143)])
+def test_a_signal_inside_the_grammar_s_library_stays_a_signal(tiny_chat, monkeypatch, signal):
+    stream = (model := llamapy.load(tiny_chat)).stream("a", regex="the quick fox")
+
+    def interrupted(_):
+        raise signal
+
+    monkeypatch.setattr(model.tokenizer, "encode_plain", interrupted)
+    with pytest.raises(type(signal)) as raised:
+        stream.result()
+    assert raised.value.args == signal.args
