@@ -1,6 +1,5 @@
 """A conversation at the command line: its messages, its settings and its session file."""
 
-import sys
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -76,12 +75,9 @@ class Dialogue:
         is_markdown = not (options.special or sampling.keys() & CONSTRAINTS)
         with closing(self.model.stream_chat(visible, limit, **sampling)) as stream:
             try:
-                self.printer.show(stream, label, is_markdown)
+                self.printer.show(stream, label, is_markdown, keep=lambda: self._keep(message, stream))
             except KeyboardInterrupt:
                 return False
-            finally:
-                if not isinstance(sys.exception(), Error):
-                    self._keep(message, stream)
         check_ending(options, stream, self.model.context)
         return True
 

@@ -34,7 +34,7 @@ class Markdown:
 
     def add(self, text: str) -> None:
         self._scanner.add(text)
-        self._in_line = not text.endswith("\n")
+        self._in_line = not text.endswith("\n") if text else self._in_line
 
     def close(self) -> None:
         self._scanner.add("\n" * self._in_line, last=True)

@@ -3,10 +3,14 @@
 import os
 import sys
 import time
+from collections.abc import Callable
 from contextlib import closing
+from itertools import chain
 from typing import Protocol, TextIO
 
+from ..chat.scanner import Event
 from ..engine.stream import Stream
+from ..errors import Error
 from ..progress import notice
 from .common import progress_bars
 
@@ -62,28 +66,39 @@ class Printer:
     def __init__(self) -> None:
         self._tokens, self._seconds = 0, 0.0
 
-    def show(self, stream: Stream, before: str = "", markdown: bool = False) -> None:
-        """`before` goes in front of the answer, and a newline after it."""
-        with progress_bars(delay=BAR_DELAY) as progress:
-            stream.prefill(progress)
+    def show(
+        self,
+        stream: Stream,
+        before: str = "",
+        markdown: bool = False,
+        keep: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`before` goes in front of the answer. `keep` is called before the newline that shows its end."""
         writer: Writer = Plain()
         if markdown and sys.stdout.isatty() and _has_styles():
             from .markdown import Markdown  # slow to import
 
             writer = Markdown(column=len(before))
-        start, known = time.perf_counter(), len(stream.tokens)
         with closing(writer), closing(thoughts := Thoughts()):
-            for event in stream.events():
-                if event.kind == "reasoning":
-                    thoughts.add(event.text)
-                else:
-                    thoughts.close()
-                    if before:
-                        write(before)
-                        before = ""
-                    writer.add(harmless(event.text, sys.stdout))
-            thoughts.close()
-            write(before)
+            try:
+                self._show(stream, before, writer, thoughts)
+            finally:
+                if not isinstance(sys.exception(), Error):
+                    keep()
+
+    def _show(self, stream: Stream, before: str, writer: Writer, thoughts: Thoughts) -> None:
+        with progress_bars(delay=BAR_DELAY) as progress:
+            stream.prefill(progress)
+        start, known = time.perf_counter(), len(stream.tokens)
+        for event in chain(stream.events(), [Event("text", "")]):
+            if event.kind == "reasoning":
+                thoughts.add(event.text)
+            else:
+                thoughts.close()
+                if before:
+                    write(before)
+                    before = ""
+                writer.add(harmless(event.text, sys.stdout))
         self._seconds += time.perf_counter() - start
         self._tokens += len(stream.tokens) - known
 

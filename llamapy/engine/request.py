@@ -85,7 +85,7 @@ class Generation(Request):
         shorten: Shorten | None,
         speculate: bool,
     ) -> None:
-        super().__init__(prompt, len(prompt) - 1, options["cache_salt"])
+        super().__init__(list(prompt), len(prompt) - 1, options["cache_salt"])
         self._options, self.sampler, self._text, self._stop_ids = options, sampler, text, stop_ids
         self._context, self._shorten, self._speculate = context, shorten, speculate
         self.prompt_length = len(prompt)

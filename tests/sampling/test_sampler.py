@@ -60,7 +60,7 @@ def test_filters_keep_what_transformers_keeps(top_k, top_p, min_p):
     rng, coins = np.random.default_rng(0), Random(5)
     options = Options(temperature=0.8, top_k=top_k, top_p=top_p, min_p=min_p, seed=5)
     if top_k > 300 and top_p == 1 and not min_p:
-        options.min_p = 1e-9  # with no filter at all, the draw goes by id, as in run.c
+        options["min_p"] = 1e-9  # with no filter at all, the draw goes by id, as in run.c
     sampler = Drawer(options, [], 300)
     warpers = [
         transformers.TemperatureLogitsWarper(0.8),
@@ -71,7 +71,7 @@ def test_filters_keep_what_transformers_keeps(top_k, top_p, min_p):
     for _ in range(50):
         logits = rng.normal(0, rng.uniform(0.5, 5), 300).astype(np.float32)
         coin, process = coins.coin(), transformers.LogitsProcessorList(warpers)
-        defined = draw(logits, 0.8, top_k, top_p, options.min_p, coin)
+        defined = draw(logits, 0.8, top_k, top_p, options["min_p"], coin)
         for token, dtype in (sampler.sample(logits), torch.float32), (defined, torch.float64):
             p = process(None, torch.tensor(logits, dtype=dtype)[None]).softmax(-1)[0].numpy()
             order = np.argsort(-p, kind="stable")

@@ -106,11 +106,12 @@ def lenient(server, stream):
 
 
 def test_every_published_parameter_is_accepted_or_deliberately_refused():
-    refused = {"audio", "function_call", "functions", "moderation", "reasoning_effort", "web_search_options"}
+    refused = {"audio", "function_call", "functions", "moderation", "web_search_options"}
     assert refused.isdisjoint(ChatBody.model_fields) and refused <= ChatParameters.__annotations__.keys()
     ours = {"top_k", "min_p", "repeat_penalty", "ignore_eos", "skip_special_tokens", "cache_salt"}
     assert ChatBody.model_fields.keys() - ChatParameters.__annotations__.keys() == ours | {
-        "chat_template_kwargs"
+        "chat_template_kwargs",
+        "continue_final_message",
     }
     assert CompletionBody.model_fields.keys() - TextParameters.__annotations__.keys() == ours | {
         "response_format"
@@ -321,11 +322,14 @@ def test_forced_calls(client, stream, choice, names, several):
 @both_ways
 def test_a_call_that_is_cut_short_says_so(client, stream):
     fields = {"tools": TOOLS, "tool_choice": WEATHER, "seed": 1}
-    (early,), (late,) = (
-        chat(client, stream, **fields, **cut).choices for cut in ({"max_tokens": 3}, {"stop": "days"})
+    (early,), (late,), (whole,) = (
+        chat(client, stream, **fields, **cut).choices
+        for cut in ({"max_tokens": 3}, {"max_tokens": 46}, {"stop": "days"})
     )
-    assert (early.finish_reason, early.message.content, early.message.tool_calls) == ("length", "<ca", None)
-    assert (late.finish_reason, late.message.tool_calls[0].function.arguments[-3:]) == ("stop", ', "')
+    assert (early.finish_reason, early.message.content, early.message.tool_calls) == ("length", "", None)
+    begun, arguments = (one.message.tool_calls[0].function.arguments for one in (late, whole))
+    assert (late.finish_reason, whole.finish_reason) == ("length", "tool_calls")
+    assert begun and arguments.startswith(begun) and "days" in json.loads(arguments)
 
 
 @both_ways
@@ -369,12 +373,10 @@ def test_a_trained_model_calls_a_tool_unasked(tmp_path, smollm, data, stream):
     assert json.loads(call.function.arguments) == {"city": "Paris", "days": 1}
 
 
-def test_a_model_without_tools_or_a_template_refuses_them(tiny, tiny_chat):
-    with (
-        served(llamapy.load(tiny_chat)) as server,
-        pytest.raises(openai.BadRequestError, match="no tool calls"),
-    ):
-        chat(server.client(), True, tools=TOOLS)
+def test_a_model_needs_a_template_but_none_with_tools(tiny, tiny_chat):
+    with served(llamapy.load(tiny_chat)) as server:
+        (choice,) = chat(server.client(), True, tools=TOOLS[:1], tool_choice=WEATHER, seed=1).choices
+    jsonschema.validate(json.loads(choice.message.tool_calls[0].function.arguments), CITY)
     with (
         served(llamapy.load(tiny)) as server,
         pytest.raises(openai.BadRequestError, match="no chat template"),
@@ -454,7 +456,7 @@ def test_neutral_values_nulls_and_a_bom_change_nothing(server):
                     {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]},
                     "text",
                 ),
-                ({"reasoning_effort": "high"}, "reasoning_effort"),
+                ({"reasoning_effort": "some"}, "reasoning_effort"),
                 ({"functions": []}, "functions"),
                 ({"modalities": ["text", "audio"]}, "modalities"),
                 ({"verbosity": "low"}, "verbosity"),
