@@ -74,6 +74,16 @@ class ChatRequest:
             # Or the model would answer without them, and no one know why.
             if self._variables.get(name) and template.try_render(messages, variables | {name: None}) == text:
                 raise Error(f"this model's chat template ignores `{name}`; {remedy}")
-        if self._options["think"] is False and template.always_thinks and not self.continued:
+        if self._skips_thinking(given[-1]):
             text = template.thinking_tags.skipped_after(text)
         return template.tokens(text, self._context)
+
+    def _skips_thinking(self, last: Message) -> bool:
+        """Where the template would not see to that."""
+        template, think = self._template, self._options["think"]
+        if think or self.continued:
+            return False
+        if think is not None:
+            return template.always_thinks
+        after_result = last["role"] == "tool" and self._dialect and self._dialect.answers_at_once
+        return bool(after_result) and template.thinking_tags.opening in template.source

@@ -130,8 +130,7 @@ class ChatTemplate:
             return Thinking(tags, is_open=True, is_expected=True)
         asked = variables.get("enable_thinking", variables.get("thinking"))
         able = tags.in_vocabulary(tokenizer) or (bool(asked) and tags.opening in self.source)
-        is_skipped = "".join(end.split()).endswith(tags.opening + tags.closing)
-        return Thinking(tags, is_expected=able and asked is not False and not is_skipped)
+        return Thinking(tags, is_expected=able and asked is not False and not tags.is_skipped(end))
 
     def hidden(self, value: Any) -> Any:
         """A copy of what a caller gave, in which control tokens will stay text."""

@@ -24,8 +24,13 @@ class ThinkingTags(NamedTuple):
         first_tag = re.split(r"(?<=[>\]])", self.opening)[0]
         return tokenizer.token_id(first_tag) is not None
 
+    def is_skipped(self, prompt: str) -> bool:
+        return "".join(prompt[-200:].split()).endswith(self.opening + self.closing)
+
     def skipped_after(self, prompt: str) -> str:
         """The prompt with an empty block, after which the model answers at once."""
+        if self.is_skipped(prompt):
+            return prompt
         if prompt.rstrip().endswith(self.opening):
             prompt = prompt.rstrip().removesuffix(self.opening)
         return prompt + self.opening + self.gap + self.closing + self.gap

@@ -327,3 +327,16 @@ def unknown(a: random.Random): ...
 def test_a_bad_offer_is_refused(tiny_chat, options, cause):
     with pytest.raises(llamapy.Error, match=cause):
         llamapy.load(tiny_chat).chat(HI, **options)
+
+
+def test_a_template_like_smollm3_s_gets_tagged_results_and_an_answer_at_once(tmp_path, source):
+    template = "{{ tools | tojson }} Use <tool_call>, and <think>." + TEMPLATE
+    model = Case("", template, tmp_path, source, control=True).model
+    call = llamapy.Completion("", [], "", tool_calls=CALLS[1:]).message
+    messages, result = (
+        [*HI, call, {"role": "tool", "content": "7"}],
+        "user\n<tool_response>\n7\n</tool_response>\n",
+    )
+    for think, end in (None, "<think>\n\n</think>\n\n"), (True, ""):
+        prompt = model.tokenizer.decode(model.chat_tokens(messages, tools=offered(), think=think))
+        assert HERMES.write(map(vars, CALLS[1:])) in prompt and prompt.endswith(f"{result}assistant\n{end}")

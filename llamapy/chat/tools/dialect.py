@@ -6,7 +6,6 @@ from itertools import groupby, product
 from typing import Any
 
 from ..template import ChatTemplate
-from ..thinking import THINK
 from .learning import ARGUMENTS, CALLED, IDS, SAID, learn_syntax
 from .notations import Json
 from .syntax import CallSyntax
@@ -54,10 +53,12 @@ class Dialect:
         self.syntax = (self._writes_calls and learned) or (self._lists_tools and asked_for) or GENERIC
 
         call, result = self._call_message(self._probe(1)), {"role": "tool", "content": SAID}
-        knows_results = (
-            self._lists_tools or self._writes_calls or '"tool"' in template.source.replace("'", '"')
-        )
-        self._writes_results = knows_results and SAID in self._render(call, result | {"tool_call_id": IDS[0]})
+        # SmolLM3 learned to call tools only with results in tags, which its template leaves to the caller.
+        # If it thinks about a result, it mostly ends by making the same call again.
+        self.answers_at_once = self.syntax is HERMES
+        knows_results = self.syntax is not GENERIC or '"tool"' in template.source.replace("'", '"')
+        shows_results = SAID in self._render(call, result | {"tool_call_id": IDS[0]})
+        self._writes_results = knows_results and shows_results and self.syntax is not HERMES
         self._has_system = SAID in template.try_render([{"role": "system", "content": SAID}, _HI], {})
         beside = {"content": SAID}, {"content": SAID, "reasoning_content": "Hm"}
         self._text_beside_calls = [CALLED in self._render(call | more) for more in beside]
@@ -99,10 +100,7 @@ class Dialect:
             others = {
                 key: value for key, value in message.items() if key not in ("tool_calls", "reasoning_content")
             }
-            content = f"{text}\n{written}" if text else written
-            if (thought := message.get("reasoning_content")) and self._template.thinking_tags == THINK:
-                content = f"<think>\n{thought}\n</think>\n\n{content}"  # or the model forgets why it called
-            return others | {"content": content}
+            return others | {"content": f"{text}\n{written}" if text else written}
         if self._arguments_as_text:
             as_text = (json.dumps(call["function"]["arguments"], ensure_ascii=False) for call in calls)
             calls = [
