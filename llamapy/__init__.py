@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from .analysis.perplexity import Perplexity
     from .analysis.tracing import Trace
     from .api import Model, Session, load
-    from .chat.request import ChatOptions
+    from .chat.options import ChatOptions
     from .chat.scanner import Event
     from .engine.async_stream import AsyncStream
     from .engine.completion import Completion, ToolCall
@@ -23,7 +23,7 @@ _HOMES = {
     "analysis.perplexity": ["Perplexity"],
     "analysis.tracing": ["Trace"],
     "api": ["Model", "Session", "load"],
-    "chat.request": ["ChatOptions"],
+    "chat.options": ["ChatOptions"],
     "chat.scanner": ["Event"],
     "engine.async_stream": ["AsyncStream"],
     "engine.completion": ["Completion", "ToolCall"],

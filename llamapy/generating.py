@@ -11,7 +11,7 @@ from numbers import Number
 from typing import TYPE_CHECKING, Any, Unpack, overload
 
 from .chat.conversation import Message
-from .chat.request import CHAT_DEFAULTS, ChatOptions
+from .chat.options import CHAT_DEFAULTS, ChatOptions
 from .engine.completion import Completion
 from .engine.starting import Prompt, Starter
 from .engine.stream import Stream

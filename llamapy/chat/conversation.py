@@ -16,18 +16,6 @@ type Encoder = Callable[[list[Message]], list[int] | None]  # None: far too long
 
 REFILL = 0.75  # dropping turns means recomputing, so it leaves this much of the context in use at most
 
-_CONFIG_KEYS = {name: name for name in ("temperature", "top_p", "top_k", "min_p")}
-_CONFIG_KEYS["repetition_penalty"] = "repeat_penalty"
-
-
-def chat_defaults(generation_config: Any) -> dict[str, Any]:
-    """The options that a model's makers recommend."""
-    given = generation_config if isinstance(generation_config, dict) else {}
-    options = {ours: given[key] for key, ours in _CONFIG_KEYS.items() if given.get(key) is not None}
-    if given.get("do_sample") is False:
-        options["temperature"] = 0
-    return options
-
 
 def checked_messages(messages: Any) -> list[Message]:
     """Content that is given as a list of text parts becomes one string."""

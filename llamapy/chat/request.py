@@ -1,26 +1,15 @@
 """One request for a reply: its options, its prompt, and the form of what follows that."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, Any
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from ..errors import Error
 from ..sampling.grammar import answer_rule
-from ..sampling.options import Options, check_flag, defaults_of
+from ..sampling.options import check_flag
 from .conversation import Conversation, Message, checked_messages, with_plain_calls
+from .options import ChatOptions
 from .reply import ReplyForm
 from .template import ChatTemplate, thinking_switch
-
-
-class ChatOptions(Options, total=False):
-    template_variables: Annotated[Mapping[str, Any] | None, None]
-    think: Annotated[bool | None, None]
-    tools: Annotated[Sequence[Callable[..., Any] | Mapping[str, Any]] | None, None]
-    tool_choice: Annotated[str | Callable[..., Any] | Mapping[str, Any], "auto"]
-    parallel_tool_calls: Annotated[bool, True]
-    continue_final_message: Annotated[bool, False]
-
-
-CHAT_DEFAULTS = defaults_of(ChatOptions) | {"max_tokens": None, "temperature": 0.7}
 
 
 class ChatRequest:

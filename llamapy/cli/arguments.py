@@ -32,11 +32,10 @@ def parse(argv: list[str]) -> Namespace:
     parser = Parser(prog="llamapy", description="Run LLaMA models. `llamapy MODEL` is `llamapy run MODEL`.")
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    known: dict[str, tuple[str, tuple[Callable[[ArgumentParser], None], ...]]] = {}
 
     def command(name: str, summary: str, *option_groups: Callable[[ArgumentParser], None]) -> None:
-        subparser = commands.add_parser(name, help=summary, description=summary)
-        for add_options in option_groups:
-            add_options(subparser)
+        known[name] = summary, option_groups
 
     generating = _optional_text, _run, sampling, _loading
     command("run", "answer a question, or continue a prompt", _model, _question, *generating)
@@ -54,8 +53,13 @@ def parse(argv: list[str]) -> Namespace:
     command("graph", "show the recorded graph and its memory", _model, _graph, _loading, _json)
     command("ladder", "time one matmul, from the naive loop to the production kernel", _threads, _json)
 
-    if argv and argv[0] not in (*commands.choices, "-h", "--help", "--version"):
+    if argv and argv[0] not in (*known, "-h", "--help", "--version"):
         argv = ["run", *argv]
+    for name in known.keys() & argv[:1] or known:  # making all the parsers would slow each start
+        summary, option_groups = known[name]
+        subparser = commands.add_parser(name, help=summary, description=summary)
+        for add_options in option_groups:
+            add_options(subparser)
     options = parser.parse_args(_attach_texts(argv))
     if options.command == "run" and options.question and (options.prompt is not None or options.mode):
         parser.error("give either a question, or a raw prompt with -i and -m")

@@ -4,8 +4,8 @@ from argparse import Namespace
 
 from ..backends.cpu.machine import usable_memory
 from ..errors import Error
-from ..formats.hub.checks import Needs
 from ..formats.hub.ids import HubId
+from ..formats.hub.needs import Needs
 from ..formats.locate import local_path, open_checkpoint
 from ..progress import megabytes
 from .common import print_report, progress_bars

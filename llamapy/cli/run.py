@@ -9,7 +9,6 @@ from ..api import Model
 from ..errors import Error
 from ..progress import notice
 from ..sampling.options import DEFAULTS
-from ..system.isolation import start_helper
 from .common import exit_on_signals, load_model, read_text
 from .generation import check_ending, open_session, sampling_options, tokens_allowed
 from .printing import Printer
@@ -21,6 +20,8 @@ def main(options: Namespace) -> None:
         text = read_text(options.file)
     sampling = sampling_options(options)
     if options.question:
+        from ..system.isolation import start_helper
+
         start_helper("chat.sandbox")  # for the template, while the model loads
     with load_model(options) as model:
         has_template = bool(model.metadata.get("chat_template"))

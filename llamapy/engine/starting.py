@@ -2,19 +2,16 @@
 
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ..chat.conversation import chat_defaults
 from ..chat.named_templates import LLAMA_2
+from ..chat.options import CHAT_DEFAULTS, ChatOptions, chat_defaults
 from ..chat.reply import ReplyForm
-from ..chat.request import CHAT_DEFAULTS, ChatOptions, ChatRequest
 from ..chat.scanner import Scanner
 from ..chat.special_tokens import SpecialTokens
-from ..chat.template import ChatTemplate
 from ..errors import Error, PromptTooLong
 from ..formats import llama2c
 from ..formats.checkpoint import Checkpoint
-from ..sampling.constraint import Constraint, GrammarVocabulary
 from ..sampling.grammar import answer_rule
 from ..sampling.options import CONSTRAINTS, Options, checked_options
 from ..sampling.sampler import Sampler
@@ -23,6 +20,13 @@ from ..tokenizer.base import checked_ids
 from .loop import Engine
 from .request import Generation, ScoredGeneration
 from .stream import Stream
+
+if (
+    TYPE_CHECKING
+):  # a plain continuation starts sooner without these, so the methods that need them import them
+    from ..chat.request import ChatRequest
+    from ..chat.template import ChatTemplate
+    from ..sampling.constraint import Constraint, GrammarVocabulary
 
 type Prompt = str | Sequence[int]
 
@@ -88,6 +92,8 @@ class Starter:
         return Stream(self.engine, request, chat, options["json_schema"])
 
     def _constraint(self, grammar: str, options: Options, *tokens: frozenset[int]) -> Constraint:
+        from ..sampling.constraint import GrammarVocabulary
+
         if tokens not in self._vocabularies:
             self._vocabularies[tokens] = GrammarVocabulary(self._tokenizer, *tokens)
         given = (kind for name, kind in CONSTRAINTS.items() if options.get(name) is not None)
@@ -98,6 +104,8 @@ class Starter:
         return TextStream(self._tokenizer, prompt, partial(self._special.text, skip=skip_special, shown=tags))
 
     def chat(self, messages: Any, options: ChatOptions) -> ChatRequest:
+        from ..chat.request import ChatRequest
+
         return ChatRequest(self.template, messages, options, self._context)
 
     def chat_options(self, given: Mapping[str, Any]) -> ChatOptions:
@@ -105,6 +113,8 @@ class Starter:
 
     @cached_property
     def template(self) -> ChatTemplate:
+        from ..chat.template import ChatTemplate
+
         source = self._metadata.get("chat_template")
         if not (source or self._metadata.get("origin") == llama2c.ORIGIN):
             remedy = "give one with --chat-template, or continue a prompt with `llamapy run`"

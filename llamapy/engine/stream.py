@@ -1,15 +1,17 @@
 """A generation as its caller sees it while it runs."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ..chat.request import ChatRequest
 from ..chat.scanner import Event, Kind
 from ..progress import Progress
 from ..sampling.logprobs import Logprob
 from .completion import Completion, whole_calls
 from .loop import Engine
 from .request import Generation
+
+if TYPE_CHECKING:
+    from ..chat.request import ChatRequest
 
 
 class Stream(Iterator[str]):

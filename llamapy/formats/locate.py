@@ -14,8 +14,7 @@ from .diagnose import about, is_pickle, read_head
 from .gguf import header as gguf_header
 from .gguf import reader as gguf
 from .gguf import vocabulary as gguf_vocabulary
-from .hub.checks import Needs
-from .hub.ids import HubId
+from .hub.needs import Needs
 from .tokenizer_files import fitting_tokenizer, is_tokenizer, read_tokenizer
 
 type PathLike = str | os.PathLike[str]
@@ -98,10 +97,13 @@ def open_tokenizer(
 
 
 def local_path(source: PathLike, progress: Progress = no_progress, needs: Needs = _NO_LIMIT) -> Path:
-    if isinstance(source, str) and (hub_id := HubId.of(source)):
-        from .hub.download import download  # slow to import
+    if isinstance(source, str) and not os.path.exists(source):
+        from .hub.ids import HubId  # both are slow to import
 
-        return download(hub_id, progress, needs)
+        if hub_id := HubId.of(source):
+            from .hub.download import download
+
+            return download(hub_id, progress, needs)
     return Path(source).expanduser()
 
 

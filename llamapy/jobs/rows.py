@@ -9,7 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any, NamedTuple, TextIO
 
-from ..chat.request import CHAT_DEFAULTS
+from ..chat.options import CHAT_DEFAULTS
 from ..errors import Error
 from ..formats.diagnose import about
 from ..sampling.options import DEFAULTS

@@ -7,7 +7,7 @@ from ..backends.splitting import Placement
 from ..chat.named_templates import template_text
 from ..errors import Error
 from ..formats.checkpoint import Checkpoint
-from ..formats.hub.checks import Needs
+from ..formats.hub.needs import Needs
 from ..formats.locate import PathLike, open_checkpoint, open_draft
 from ..progress import Progress
 from .devices import DeviceChoice, divide_memory, host_share, open_device

@@ -1,14 +1,17 @@
 """Choosing the next token from logits. With llama2.c's options, a seed gives llama2.c's text."""
 
 import os
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ..errors import Error
-from .constraint import Constraint
 from .draw import NO_TOKEN, Draw
 from .logprobs import NOT_FINITE, Logprob, log_softmax
 from .options import Options
+
+if TYPE_CHECKING:
+    from .constraint import Constraint
 
 MASK_64 = 2**64 - 1
 

@@ -211,3 +211,15 @@ def test_a_template_is_given_by_name_or_file_and_export_stores_it(tmp_path):
         with pytest.raises(llamapy.Error, match=cause):
             llamapy.export(folder, tmp_path / "other.bin", chat_template=given)
     assert b"or one of chatml" in llamapy_command(folder, "a", "--chat-template", "alpaca", input=b"").stderr
+
+
+def test_a_start_imports_only_what_it_uses(tiny_chat):
+    code = (
+        "import sys; from llamapy.cli import main; main(sys.argv[1:]); print(*sys.modules, file=sys.stderr)"
+    )
+    unused = {"asyncio", "huggingface_hub", "jinja2", "llguidance", "markdown_it", "numba", "prompt_toolkit"}
+    unused |= {"pydantic", "rich", "torch", "llamapy.chat.tools"}
+    for prompt in ["-i", "a"], ["Well?"]:
+        command = [sys.executable, "-c", code, tiny_chat, *prompt, "--max-tokens", "1"]
+        imported = set(subprocess.run(command, input="", capture_output=True, text=True).stderr.split())
+        assert "numpy" in imported and not imported & unused

@@ -18,11 +18,15 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 def usable_memory(root: Path = Path("/")) -> int:
     """In bytes: the least of the machine's memory and the limits of this process's cgroup."""
-    import psutil
+    if hasattr(os, "sysconf"):
+        total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    else:  # Windows. Elsewhere, importing this would add 10 ms to each start
+        import psutil
 
+        total = psutil.virtual_memory().total
     names = "memory.max", "memory.limit_in_bytes"
     limits = [_read(folder / name) for folder in _cgroups(root) for name in names]
-    return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdigit())])
+    return min([total, *(int(limit) for limit in limits if limit.isdigit())])
 
 
 def _quotas(root: Path) -> Iterator[int]:

@@ -97,9 +97,7 @@ class Dialect:
         calls, text = message["tool_calls"], message.get("content") or ""
         if not self._writes_calls:
             written = self.syntax.write(call["function"] for call in calls)
-            others = {
-                key: value for key, value in message.items() if key not in ("tool_calls", "reasoning_content")
-            }
+            others = {key: value for key, value in message.items() if key != "tool_calls"}
             return others | {"content": f"{text}\n{written}" if text else written}
         if self._arguments_as_text:
             as_text = (json.dumps(call["function"]["arguments"], ensure_ascii=False) for call in calls)

@@ -12,8 +12,9 @@ from .. import llama2c
 from ..diagnose import read_head, read_json
 from ..gguf import reader as gguf
 from ..hf.weights import weight_files
-from .checks import Needs, check_folder, check_gguf
+from .checks import check_folder, check_gguf
 from .ids import Files, HubId, ids_of, type_of
+from .needs import Needs
 
 
 class CachedModel(NamedTuple):

@@ -2,29 +2,19 @@
 
 import math
 from pathlib import Path
-from typing import NamedTuple
 
 from ...errors import Error
 from ...families.assembly import tensor_shapes
 from ...quant.formats import FORMATS
 from ..diagnose import read_json
 from ..gguf import header, reader, vocabulary
-
-
-class Needs(NamedTuple):
-    """What a caller will do with a model."""
-
-    weights: bool = True
-    tokenizer: bool = True  # it has no other
-    memory: int | None = None  # that the weights must fit into
-    quantize: str | None = None
+from ..hf.settings import read_config
+from ..hf.tokenizer import read_tokenizer
+from .needs import Needs
 
 
 def check_folder(folder: Path, weight_bytes: int, needs: Needs) -> None:
     """It has all the small files."""
-    from ..hf.settings import read_config
-    from ..hf.tokenizer import read_tokenizer
-
     parameters = 0
     if settings := read_json(folder / "config.json"):
         config = read_config(settings)

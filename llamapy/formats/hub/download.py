@@ -14,8 +14,9 @@ from ...errors import Error
 from ...progress import Progress, notice
 from ..gguf import header
 from . import cache
-from .checks import Needs, check_folder, check_gguf, check_size
+from .checks import check_folder, check_gguf, check_size
 from .ids import HubId
+from .needs import Needs
 
 # Some machines set a timeout of years to mean none, and httpcore2 2.19 overflows on that.
 constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, 24 * 3600)
