@@ -29,6 +29,13 @@ class ReplyForm:
         self._before_answer = self.thinking.tags.before_answer if self.thinking else ""
         if self.thinking and not (self._is_free or self.thinking.is_expected):
             self.thinking = None
+        self._triggers: list[str] = []
+        if self.tools:
+            syntax, offer = self.tools
+            self._triggers = syntax.triggers(offer.callable) if self._is_free else [syntax.openings[0]]
+        left_out = [self._before_answer, *(self.thinking.tags.framing if self.thinking else ())]
+        # Made here, since `read` runs inside the engine's steps, where it would hold up other requests.
+        self._markers = Markers([*self._triggers, *self.stop, *left_out] if self._is_free else self._triggers)
 
     @property
     def spelled(self) -> str:
@@ -39,28 +46,22 @@ class ReplyForm:
     def read(self, source: Scanner) -> Reading[None]:
         if self.thinking:
             yield from self.thinking.read(source)
-        triggers = []
-        if self.tools:
-            syntax, offer = self.tools
-            triggers = syntax.triggers(offer.callable) if self._is_free else [syntax.openings[0]]
-
         if self._is_free:
-            framing = self.thinking.tags.framing if self.thinking else ()
-            markers = Markers([*self.stop, self._before_answer, *framing, *triggers])
             while True:
-                found, space = yield from source.until(markers, as_text, trim=bool(triggers))
-                if found in triggers:  # white space before a call is the call's
+                found, space = yield from source.until(self._markers, as_text, trim=bool(self.tools))
+                if found in self._triggers:  # white space before a call is the call's
                     break
                 yield as_text(space)
                 if found in self.stop:
                     return
-        elif not (found := (yield from source.skip(Markers(triggers)))) and self.answer is not None:
+        elif not (found := (yield from source.skip(self._markers))) and self.answer is not None:
             yield from source.skip(Markers([self._before_answer]))
             yield from source.until(Markers([]), as_text)
 
         if self.tools:
+            syntax, offer = self.tools
             source.unread = found + source.unread
-            yield from self.tools[0].read(source, self.tools[1])
+            yield from syntax.read(source, offer)
 
     def grammar(self) -> str | None:
         """None if the model may write what it likes."""

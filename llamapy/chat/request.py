@@ -28,13 +28,12 @@ class ChatRequest:
             raise Error("the last message has no text to continue")
         self._offer = self._dialect = None
         has_calls = any("tool_calls" in message or message["role"] == "tool" for message in messages)
-        if options["tools"] or options["tool_choice"] != "auto" or has_calls:
+        tools, choice = options["tools"] or [], options["tool_choice"] or "auto"
+        if tools or choice != "auto" or has_calls:
             from .tools.dialect import dialect_of  # slow to import
             from .tools.offer import Offer
 
-            self._offer = Offer.of(
-                options["tools"] or [], options["tool_choice"], options["parallel_tool_calls"]
-            )
+            self._offer = Offer.of(tools, choice, options["parallel_tool_calls"])
             self._dialect = dialect_of(template) if self._offer or has_calls else None
         self.conversation = Conversation(messages, self._encode, context)
 
