@@ -30,12 +30,12 @@ class Markers:
     """Strings to look for."""
 
     def __init__(self, strings: Iterable[str]) -> None:
-        self._strings = sorted(filter(None, strings))
-        self.pattern, self._longest = any_of(self._strings), max(map(len, self._strings), default=0)
+        self.strings = sorted(filter(None, strings))
+        self.pattern, self._longest = any_of(self.strings), max(map(len, self.strings), default=0)
 
     def may_grow_into_one(self, text: str) -> bool:
-        at = bisect_left(self._strings, text)
-        return at < len(self._strings) and self._strings[at].startswith(text)
+        at = bisect_left(self.strings, text)
+        return at < len(self.strings) and self.strings[at].startswith(text)
 
     def undecided_from(self, text: str) -> int:
         """The index from which the rest of the text may be the start of one."""
@@ -93,6 +93,10 @@ class Scanner:
     ) -> Reading[tuple[str, str]]:
         """Passes on the text before the first marker. Returns that marker, and the white space before it,
         which only `trim` keeps back."""
+        while not markers.strings:  # the usual case, which must cost a token next to nothing
+            text, self.unread = self.unread, ""
+            yield event(text)
+            yield None
         while not (found := markers.pattern.search(self.unread)):
             safe = self.unread if self.ended else self.unread[: markers.undecided_from(self.unread)]
             yield event(self.take(len(safe.rstrip() if trim and not self.ended else safe)))

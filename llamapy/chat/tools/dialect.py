@@ -35,7 +35,7 @@ _PARAMETERS = {"type": "object", "properties": {"probe_key": {"type": "string", 
 _TOOLS = [{"type": "function", "function": {"name": _OFFERED, "description": "", "parameters": _PARAMETERS}}]
 
 
-@lru_cache(maxsize=4)  # a server asks for each request
+@lru_cache(maxsize=1)  # a server asks for each request
 def dialect_of(template: ChatTemplate) -> Dialect:
     return Dialect(template)
 
@@ -72,8 +72,7 @@ class Dialect:
             messages, lambda x: x["role"] == "tool" and not self._writes_results
         ):
             if are_results:  # as one message, since many templates want the roles to alternate
-                results = (f"<tool_response>\n{x['content']}\n</tool_response>" for x in group)
-                adapted.append({"role": "user", "content": "\n".join(results)})
+                adapted.append({"role": "user", "content": "\n".join(_tagged(x["content"]) for x in group)})
             else:
                 adapted += [self._with_calls(x) if x.get("tool_calls") else x for x in group]
         if not tools or self._lists_tools:
@@ -124,3 +123,7 @@ class Dialect:
 
     def _render(self, *messages: Message) -> str:
         return self._template.try_render([_HI, *messages], {"tools": _TOOLS, "add_generation_prompt": False})
+
+
+def _tagged(result: str) -> str:
+    return result if result.startswith("<tool_response>") else f"<tool_response>\n{result}\n</tool_response>"
