@@ -53,7 +53,7 @@ def chat_template(options: Namespace) -> str | None:
         return name
     if not os.path.lexists(name):
         raise Error(f"{name:.200}: --chat-template takes a file's name, or one of {', '.join(NAMED)}")
-    return template_text(read_text(name))
+    return template_text(read_text(name)) + "\n"  # Jinja drops a final newline too
 
 
 @contextmanager
