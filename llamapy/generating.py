@@ -171,18 +171,15 @@ class Generating(ABC):
         **options: Unpack[ChatOptions],
     ) -> list[int]:
         """The ids that `chat` starts from. The `template_variables` may be given by position."""
-        checked = self.starter.chat_options(
-            dict(zip(["template_variables"], variables, strict=False)) | options
-        )
-        conversation = self.starter.chat(messages, checked).conversation
+        given = dict(zip(["template_variables"], variables, strict=False)) | options
+        conversation = self.starter.chat(messages, self.starter.chat_options(given)).conversation
         return conversation.prompt() if drop_turns else conversation.whole_prompt()
 
     def _continuations(
         self, prompts: Sequence[Prompt], arguments: Sequence[Any], options: Options
     ) -> list[Start]:
-        checked = checked_options(
-            by_name(arguments, options)
-        )  # once, since an iterator can be read only once
+        # Once for all prompts, since an iterator of stop strings can be read only once.
+        checked = checked_options(by_name(arguments, options))
         return [partial(self.starter.continuation, prompt, checked) for prompt in prompts]
 
     def _replies(self, chats: Sequence[Any], arguments: Sequence[Any], options: ChatOptions) -> list[Start]:

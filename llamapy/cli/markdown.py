@@ -142,9 +142,8 @@ def _styled(source: str, style: str) -> tuple[Text, bool]:
     for token in _INLINE.parseInline(source)[0].children or ():
         kind, content = token.type.rpartition("_")[0], token.content
         if token.nesting > 0:
-            is_literal = "_" in token.markup or (
-                kind == "em" and text.plain[-1:].isalnum()
-            )  # __init__, 2*3*4
+            # Code is often written bare, as in __init__ or 2*3*4.
+            is_literal = "_" in token.markup or (kind == "em" and text.plain[-1:].isalnum())
             styles.append("" if is_literal else _STYLES[kind])
             content, link = token.markup * is_literal, str(token.attrs.get("href", link))
         elif token.nesting < 0:

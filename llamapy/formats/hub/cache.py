@@ -86,7 +86,8 @@ def _snapshots(hub_id: HubId) -> list[Path]:
     """The revision's own. For the main branch, earlier ones follow: each has only what was fetched then."""
     folder, revision = repository_folder(hub_id.repository), hub_id.revision or "main"
     refs, found = _refs(folder), sorted(folder.glob("snapshots/*"), key=lambda x: -x.stat().st_mtime)
-    own = [snapshot for snapshot in found if snapshot.name.startswith(refs.get(revision, revision))]
+    commit = refs.get(revision, revision)  # of which seven digits are enough
+    own = [snapshot for snapshot in found if len(commit) >= 7 and snapshot.name.startswith(commit)]
     return own + [snapshot for snapshot in found if revision == "main" and snapshot.name not in refs.values()]
 
 
