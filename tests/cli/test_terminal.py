@@ -28,7 +28,7 @@ class Terminal:
         self.screen, self.raw = pyte.Screen(80, 500), b""
         self.screen.write_process_input = self.type  # the editor asks where the cursor is
         self._stream = pyte.ByteStream(self.screen)
-        self.resize(80)
+        self._set_width(80)
         inherited = {
             key: value for key, value in os.environ.items() if key not in ("COLUMNS", "LINES", "NO_COLOR")
         }
@@ -44,6 +44,11 @@ class Terminal:
         os.close(theirs)
 
     def resize(self, columns):
+        """Returns once the editor has drawn itself anew."""
+        self._set_width(columns)
+        self.enter("")
+
+    def _set_width(self, columns):
         self.screen.resize(500, columns)
         fcntl.ioctl(self.descriptor, termios.TIOCSWINSZ, struct.pack("4H", 500, columns, 0, 0))
 
@@ -68,6 +73,17 @@ class Terminal:
         self.type(keys)
         self.until(lambda: self.raw.count(b"\x1b[?2004h") > count and self.text.endswith("User:"))
         return self.text
+
+    def complete(self, keys, offered, completed):
+        """Completions come in the background, so Tab must wait for those of the last key."""
+
+        def editor():
+            return self.text.rpartition("User: ")[2].partition("\n")
+
+        self.type(keys)
+        self.until(lambda: editor()[0].endswith(keys) and offered in editor()[2])
+        self.type("\t")
+        self.until(lambda: editor()[0] == completed)
 
     def finish(self):
         with suppress(OSError):  # which is how its end shows
@@ -157,11 +173,9 @@ def test_each_slash_command(tiny_chat, tmp_path):
         chat.enter("/retry\r")
         assert saved()[:2] == [system, asked] and saved()[2:] != [first]
 
-        chat.type("/fi")
-        chat.until(lambda: "put a text file" in chat.text.rpartition("User:")[2])
-        chat.type("\t no")
-        chat.until(lambda: "notes.txt" in chat.text.rpartition("User:")[2])
-        chat.enter("\t\r"), chat.enter("/set regex yes\r")
+        chat.complete("/fi", "put a text file", "/file")
+        chat.complete(" no", "notes.txt", "/file notes.txt")
+        chat.enter("\r"), chat.enter("/set regex yes\r")
         chat.resize(30)
         chat.enter("a\x1b\rb\\\r\x1b[200~c\r/exit\x1b[201~\r")  # Alt-Enter, a backslash, and a paste
         chat.resize(80)
