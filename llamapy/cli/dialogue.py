@@ -4,6 +4,7 @@ from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
+from typing import Any
 
 from ..api import Model, Session
 from ..chat.conversation import Message, count_dropped, without_oldest
@@ -13,7 +14,7 @@ from ..formats import session
 from ..formats.diagnose import about
 from ..progress import notice
 from ..sampling.options import CONSTRAINTS, DEFAULTS
-from .generation import chat_options, check_ending, open_session, tokens_allowed
+from .generation import check_ending, open_session, tokens_allowed
 from .printing import Printer
 
 
@@ -27,19 +28,19 @@ def session_lock(name: str | None) -> Iterator[None]:
 
 
 class Dialogue:
-    def __init__(self, model: Model, options: Namespace) -> None:
+    def __init__(self, model: Model, options: Namespace, sampling: dict[str, Any]) -> None:
+        """`sampling` is what `chat_options` has made of the options."""
         self.model, self.printer, self.session = model, Printer(), options.session
         model.starter.template  # noqa: B018 - a model without one is refused before anyone types
-        self.configure(options)
+        self.configure(options, sampling)
         self.resume(open_session(model, self.session), self.session)
         if options.system:
             self.set_system(options.system)
 
-    def configure(self, options: Namespace) -> None:
-        given = chat_options(options)
-        sampling = {name: value for name, value in given.items() if name in DEFAULTS}
-        self.model.stream([0], options.max_tokens, **sampling).close()  # so that a bad schema shows now
-        self.options, self._sampling = options, given
+    def configure(self, options: Namespace, sampling: dict[str, Any]) -> None:
+        plain = {name: value for name, value in sampling.items() if name in DEFAULTS}
+        self.model.stream([0], options.max_tokens, **plain).close()  # so that a bad schema shows now
+        self.options, self.sampling = options, sampling
 
     def resume(self, saved: Session, name: str | None) -> None:
         tokens, messages = saved
@@ -68,7 +69,7 @@ class Dialogue:
     def turn(self, text: str, label: str = "", reseed: int = 0) -> bool:
         """Whether the reply came whole. After Ctrl-C it stays as far as it got."""
         options, message = self.options, {"role": "user", "content": text}
-        visible, sampling = [*without_oldest(self.messages, self._dropped), message], dict(self._sampling)
+        visible, sampling = [*without_oldest(self.messages, self._dropped), message], dict(self.sampling)
         if "seed" in sampling:
             sampling["seed"] += reseed
         limit = tokens_allowed(options, len(self._prompt(visible)) if options.steps else 0)

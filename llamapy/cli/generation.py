@@ -42,7 +42,11 @@ def sampling_options(options: Namespace) -> dict[str, Any]:
 
 
 def chat_options(options: Namespace) -> dict[str, Any]:
-    return sampling_options(options) | ({} if options.think is None else {"think": options.think})
+    return sampling_options(options) | thinking_option(options)
+
+
+def thinking_option(options: Namespace) -> dict[str, Any]:
+    return {} if options.think is None else {"think": options.think}
 
 
 def tokens_allowed(options: Namespace, prompt_length: int) -> int | None:

@@ -10,7 +10,7 @@ from ..errors import Error
 from ..progress import notice
 from ..sampling.options import DEFAULTS
 from .common import exit_on_signals, load_model, read_text
-from .generation import check_ending, open_session, sampling_options, tokens_allowed
+from .generation import check_ending, open_session, sampling_options, thinking_option, tokens_allowed
 from .printing import Printer
 
 
@@ -26,7 +26,7 @@ def main(options: Namespace) -> None:
     with load_model(options) as model:
         has_template = bool(model.metadata.get("chat_template"))
         if options.question and has_template:
-            return _answer(model, options, text)
+            return _answer(model, options, text, sampling | thinking_option(options))
         if has_template and options.prompt and sys.stdout.isatty():
             notice('-i continues a text. To ask this chat model: llamapy run MODEL "a question"')
         _continue(model, options, text, sampling)
@@ -40,11 +40,11 @@ def _question(options: Namespace) -> str:
     return text
 
 
-def _answer(model: Model, options: Namespace, question: str) -> None:
+def _answer(model: Model, options: Namespace, question: str, sampling: dict[str, Any]) -> None:
     from .dialogue import Dialogue, session_lock
 
     exit_on_signals()
-    with session_lock(options.session), closing(Dialogue(model, options)) as dialogue:
+    with session_lock(options.session), closing(Dialogue(model, options, sampling)) as dialogue:
         if not dialogue.turn(question):
             raise KeyboardInterrupt
     dialogue.printer.report()

@@ -12,6 +12,7 @@ from ..progress import notice
 from .arguments import Parser, sampling
 from .common import read_text
 from .dialogue import Dialogue
+from .generation import chat_options
 
 
 def _settings_parser() -> Parser:
@@ -96,8 +97,11 @@ class Commands:
         name, value = name.lower().strip("-").replace("-", "_"), value.strip()
         if name not in SETTINGS or not value:
             raise Error(f"write /set OPTION VALUE, with one of {', '.join(SETTINGS)}")
-        setattr(options, name, _setting(name, value))
-        self._dialogue.configure(options)
+        setattr(options, name, setting := _setting(name, value))
+        # Only this one is made anew: another may have come from a pipe, which cannot be read again.
+        keyword = "skip_special_tokens" if name == "special" else name
+        others = {key: one for key, one in self._dialogue.sampling.items() if key != keyword}
+        self._dialogue.configure(options, others | chat_options(Namespace(**SETTINGS | {name: setting})))
         notice(f"{name} is {value}")
 
     def file(self, name: str) -> None:

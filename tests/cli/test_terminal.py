@@ -263,3 +263,15 @@ def test_markdown_loses_no_word(seed):
     parts = [rng.choice(marks) if rng.random() < 0.7 else f"w{number}w" for number in range(40)]
     text = rendered(parts)
     assert [word for word in parts if word[0] == "w" and word not in text] == []
+
+
+def test_setting_one_option_keeps_the_others_without_reading_their_files(tiny_chat, tmp_path):
+    (tmp_path / "g").write_text('start: "yes"')
+    with terminal(tmp_path, "chat", tiny_chat, "--grammar", "g") as chat:
+        chat.enter("")
+        (tmp_path / "g").unlink()
+        assert "either a regex or a grammar" in chat.enter("/set regex no\r")
+        chat.enter("/set temperature 0\r")
+        assert "temperature is 0\nUser: a\nAssistant: yes" in chat.enter("a\r")
+        chat.enter("/set grammar default\r"), chat.enter("/set regex no\r")
+        assert "User: b\nAssistant: no" in chat.enter("b\r")

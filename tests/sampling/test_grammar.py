@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import os
 import re
 from typing import Literal
 
@@ -133,3 +134,14 @@ def test_a_signal_inside_the_grammar_s_library_stays_a_signal(tiny_chat, monkeyp
     with pytest.raises(type(signal)) as raised:
         stream.result()
     assert raised.value.args == signal.args
+
+
+def test_a_grammar_from_a_pipe_is_read_once(tiny_chat):
+    reading, writing = os.pipe()
+    with open(writing, "w") as pipe:
+        pipe.write('start: "yes"')
+    with open(reading):
+        done = llamapy_command(
+            tiny_chat, "Well?", "--grammar", f"/dev/fd/{reading}", input=b"", pass_fds=[reading]
+        )
+    assert done.stdout == b"yes\n"
