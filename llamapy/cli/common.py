@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import sys
+import threading
 import time
 from argparse import Namespace
 from collections.abc import Iterator
@@ -24,11 +25,22 @@ def exit_on_signals() -> None:
     """Make SIGTERM and a closed terminal end the command by an exception, so that it saves and cleans up."""
     numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
+    exits: dict[object, int] = {128 + number: number for number in numbers}
+
     def leave(received: int, _: object) -> None:
         if hasattr(signal, "SIGHUP"):  # a closed terminal sends it twice
             signal.signal(signal.SIGHUP, signal.SIG_IGN)
         sys.exit(128 + received)
 
+    def send_again(ignored: Any) -> None:
+        """Python ignores an exception inside a `__del__`, so a signal that lands there would be lost."""
+        if number := exits.get(getattr(ignored.exc_value, "code", None)):
+            signal.signal(number, leave)
+            threading.Timer(0.01, os.kill, [os.getpid(), number]).start()
+        else:
+            sys.__unraisablehook__(ignored)
+
+    sys.unraisablehook = send_again
     for number in numbers:
         if signal.getsignal(number) is signal.SIG_DFL:
             signal.signal(number, leave)

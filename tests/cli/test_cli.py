@@ -223,3 +223,20 @@ def test_a_start_imports_only_what_it_uses(tiny_chat):
         command = [sys.executable, "-c", code, tiny_chat, *prompt, "--max-tokens", "1"]
         imported = set(subprocess.run(command, input="", capture_output=True, text=True).stderr.split())
         assert "numpy" in imported and not imported & unused
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no such signals")
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGHUP"])
+def test_a_signal_that_lands_in_a_finaliser_still_ends_the_command(name):
+    code = f"""
+import signal, time
+from llamapy.cli.common import exit_on_signals
+class Dropped:
+    def __del__(self):
+        signal.raise_signal(signal.{name})
+exit_on_signals()
+Dropped()
+time.sleep(30)
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True)
+    assert (done.returncode, done.stderr) == (128 + getattr(signal, name), b"")
