@@ -12,7 +12,7 @@ from ..system.nesting import TooDeep, check_nesting
 from ..tokenizer import Tokenizer
 from .thinking import GRANITE, Thinking, ThinkingTags, tags_of
 
-_HI = {"role": "user", "content": "Hi"}
+HI = {"role": "user", "content": "Hi"}  # for finding out what a template does
 _REASONING = "reasoning_content", "thinking", "reasoning"  # a message's key for the same thing
 
 
@@ -88,7 +88,7 @@ class ChatTemplate:
 
     @cached_property
     def _after_reply(self) -> str:
-        turn = [_HI, {"role": "assistant", "content": self._mark}]
+        turn = [HI, {"role": "assistant", "content": self._mark}]
         return self.try_render(turn, {"add_generation_prompt": False}).partition(self._mark)[2].lstrip()
 
     @cached_property
@@ -118,7 +118,7 @@ class ChatTemplate:
         """The template knows of thinking, but has no switch for it."""
         if self.thinking_tags.opening not in self.source:
             return False
-        return len({self.try_render([_HI], thinking_switch(on)) for on in (False, True)}) == 1
+        return len({self.try_render([HI], thinking_switch(on)) for on in (False, True)}) == 1
 
     def thinking_after(self, prompt: Sequence[int], variables: Mapping[str, Any]) -> Thinking:
         tokenizer, tags = self.tokenizer, self.thinking_tags

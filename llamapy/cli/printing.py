@@ -23,8 +23,8 @@ def harmless(text: str, file: TextIO) -> str:
     return text.translate(_CONTROL_CHARACTERS) if file.isatty() else text
 
 
-def write(text: str) -> None:
-    sys.stdout.write(harmless(text, sys.stdout))
+def _write(text: str) -> None:
+    sys.stdout.write(text)
     sys.stdout.flush()
 
 
@@ -37,10 +37,10 @@ class Writer(Protocol):
 
 class Plain:
     def add(self, text: str) -> None:
-        write(text)
+        _write(text)
 
     def close(self) -> None:
-        write("\n")
+        _write("\n")
 
 
 class Thoughts:
@@ -96,7 +96,7 @@ class Printer:
             else:
                 thoughts.close()
                 if before:
-                    write(before)
+                    _write(harmless(before, sys.stdout))
                     before = ""
                 writer.add(harmless(event.text, sys.stdout))
         self._seconds += time.perf_counter() - start

@@ -21,9 +21,8 @@ from .loop import Engine
 from .request import Generation, ScoredGeneration
 from .stream import Stream
 
-if (
-    TYPE_CHECKING
-):  # a plain continuation starts sooner without these, so the methods that need them import them
+# A plain continuation starts sooner without these, so the methods that need them import them.
+if TYPE_CHECKING:
     from ..chat.request import ChatRequest
     from ..chat.template import ChatTemplate
     from ..sampling.constraint import Constraint, GrammarVocabulary
@@ -36,11 +35,8 @@ class Starter:
 
     def __init__(self, engine: Engine, source: Checkpoint, context: int, speculate: bool) -> None:
         self.engine, self.speculate, self._context = engine, speculate, context
-        self._tokenizer, self._metadata, self._vocab_size = (
-            source.tokenizer,
-            source.metadata,
-            source.config.vocab_size,
-        )
+        self._tokenizer, self._metadata = source.tokenizer, source.metadata
+        self._vocab_size = source.config.vocab_size
         self._stop_ids, self._suppressed = frozenset(source.ending_ids()), source.suppressed_ids()
         self._special = SpecialTokens(source.tokenizer, source.metadata.get("chat_template"), self._stop_ids)
         self._vocabularies: dict[tuple[frozenset[int], ...], GrammarVocabulary] = {}  # by stop ids and tags

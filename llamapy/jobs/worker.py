@@ -22,9 +22,8 @@ class Worker:
     def __init__(self, model: Model, defaults: dict[str, Any]) -> None:
         self._model, self._defaults = model, defaults
         self._prompt_defaults = {name: value for name, value in defaults.items() if name not in CHAT_FIELDS}
-        model.stream(
-            [0], **self._prompt_defaults
-        ).close()  # a bad default is one error, and not one for each row
+        # A bad default is one error, and not one for each row.
+        model.stream([0], **self._prompt_defaults).close()
 
     def identity(self) -> str:
         """All about the model that a record depends on."""
@@ -64,10 +63,12 @@ def _finish(record: Record, stream: Stream | None) -> Record:
         return _failed(record, error)
     record |= {"text": done.text, "finish_reason": done.finish_reason}
     record |= {"prompt_tokens": done.prompt_tokens, "completion_tokens": len(done.tokens)}
-    others = {"reasoning": done.reasoning, "tool_calls": list(map(asdict, done.tool_calls))}
-    record |= {
-        name: value for name, value in (others | {"dropped_messages": done.dropped_messages}).items() if value
-    }
+    if done.reasoning:
+        record["reasoning"] = done.reasoning
+    if done.tool_calls:
+        record["tool_calls"] = list(map(asdict, done.tool_calls))
+    if done.dropped_messages:
+        record["dropped_messages"] = done.dropped_messages
     for name in "logprobs", "prompt_logprobs":
         if (entries := getattr(done, name)) is not None:
             record[name] = list(map(asdict, entries))

@@ -1,7 +1,7 @@
 """Writing grammars in llguidance's dialect of Lark. Schemas, regexes and tool calls all become one."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from ..errors import Error
 from .options import Options
@@ -54,7 +54,7 @@ def either(alternatives: Iterable[str]) -> str:
 
 def answer_rule(options: Options) -> str | None:
     """The body of the rule that the caller wants the text to follow."""
-    if isinstance(schema := options["json_schema"], type) or hasattr(schema, "__args__"):
+    if not isinstance(schema := options["json_schema"], Mapping | None):
         from .python_types import schema_of_type  # slow to import
 
         schema = schema_of_type(schema)

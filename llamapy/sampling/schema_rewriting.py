@@ -5,6 +5,7 @@ it is, and is then refused by name.
 """
 
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import reduce
 from operator import getitem
 from typing import Any
@@ -34,7 +35,7 @@ _UUID = "^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$"
 def rewritten(root: Mapping[str, Any]) -> Any:
     objects = (item for level in levels(root) for item in level if isinstance(item, Mapping))
     references = (one["$ref"] for one in objects if isinstance(one.get("$ref"), str))
-    kept = _KEYWORDS | {step for reference in references for step in steps_of(reference)}
+    kept = _KEYWORDS | {step for reference in references for step in _steps(reference)}
 
     def rewrite(value: Any) -> Any:
         if isinstance(value, list):
@@ -60,18 +61,23 @@ def rewritten(root: Mapping[str, Any]) -> Any:
     return rewrite(root)
 
 
-def steps_of(reference: str) -> list[str]:
+def _steps(reference: str) -> list[str]:
     steps = unquote(reference.partition("#")[2]).split("/")[1:]
     return [step.replace("~1", "/").replace("~0", "~") for step in steps]
+
+
+def referred_to(reference: str, root: Any) -> Any:
+    """None if it does not lead to a part of this schema."""
+    with suppress(LookupError, TypeError):
+        if reference == "#" or reference.startswith("#/"):
+            return reduce(getitem, _steps(reference), root)
+    return None
 
 
 def _followed(schema: Any, root: Any) -> Any:
     match schema:
         case {"$ref": str(reference)} if len(schema) == 1 and reference.startswith("#/$defs/"):
-            try:
-                target = reduce(getitem, steps_of(reference), root)
-            except LookupError, TypeError:
-                return schema
+            target = referred_to(reference, root)
             return schema if not isinstance(target, Mapping) or "propertyNames" in str(target) else target
     return schema
 

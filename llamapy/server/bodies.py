@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AliasChoices, BaseModel, Field, ValidationError, field_validator, model_validator
 from pydantic_core import from_json
 
+from ..chat.tools.offer import NO_PARAMETERS
 from .refusals import Refusal
 
 MAX_BODY_BYTES = 8 << 20  # a million tokens, as text or as ids
@@ -161,7 +162,7 @@ class CompletionBody(GenerationBody):
 class Function(Fields):
     name: str = Field(pattern=r"^[a-zA-Z0-9_-]{1,64}$")
     description: str = ""
-    parameters: Schema = {"type": "object", "properties": {}, "additionalProperties": False}
+    parameters: Schema = NO_PARAMETERS
     strict: bool = False
 
     @field_validator("parameters")

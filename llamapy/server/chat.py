@@ -15,7 +15,7 @@ class ChatAnswer(Answer):
 
     def __init__(self, model: Model, name: str, body: ChatBody) -> None:
         super().__init__(model, name, body, 1, body.top_logprobs if body.logprobs else None)
-        self._body = body
+        self._body, self._may_call = body, bool(body.tools) and body.tool_choice != "none"
         self._calls_begun = [0] * body.n  # in each choice
 
     def streams(self) -> Iterator[Stream]:
@@ -30,20 +30,17 @@ class ChatAnswer(Answer):
 
     def _blank_message(self) -> Json:
         """One that has only calls keeps a null content."""
-        may_call = self._body.tools and self._body.tool_choice != "none"
-        return {"role": "assistant", "content": None if may_call else "", "refusal": None}
+        return {"role": "assistant", "content": None if self._may_call else "", "refusal": None}
 
     def _choice(self, update: Update) -> Json:
-        message, reason = (
-            {} if self.streaming else self._blank_message(),
-            update.done and update.done.finish_reason,
-        )
+        message = {} if self.streaming else self._blank_message()
+        reason = update.done and update.done.finish_reason
         for event in update.events:
             if event.kind in ("text", "reasoning"):
                 message["content" if event.kind == "text" else "reasoning_content"] = event.text
             else:
                 self._add_to_calls(message.setdefault("tool_calls", []), event, update.choice)
-        if update.done and self._blank_message()["content"] is None and not self._calls_begun[update.choice]:
+        if update.done and self._may_call and not self._calls_begun[update.choice]:
             message["content"] = message.get("content") or ""
         logprobs = None
         if self._body.logprobs:

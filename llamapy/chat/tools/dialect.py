@@ -5,7 +5,7 @@ from functools import lru_cache
 from itertools import groupby, product
 from typing import Any
 
-from ..template import ChatTemplate
+from ..template import HI, ChatTemplate
 from .learning import ARGUMENTS, CALLED, IDS, SAID, learn_syntax
 from .notations import Json
 from .syntax import CallSyntax
@@ -29,7 +29,6 @@ To use a tool, reply in this form, and wait for its result:
 
 Otherwise, just answer."""
 
-_HI = {"role": "user", "content": "Hi"}
 _OFFERED = "probe_offered"
 _PARAMETERS = {"type": "object", "properties": {"probe_key": {"type": "string", "description": "A key"}}}
 _TOOLS = [{"type": "function", "function": {"name": _OFFERED, "description": "", "parameters": _PARAMETERS}}]
@@ -59,7 +58,7 @@ class Dialect:
         knows_results = self.syntax is not GENERIC or '"tool"' in template.source.replace("'", '"')
         shows_results = SAID in self._render(call, result | {"tool_call_id": IDS[0]})
         self._writes_results = knows_results and shows_results and self.syntax is not HERMES
-        self._has_system = SAID in template.try_render([{"role": "system", "content": SAID}, _HI], {})
+        self._has_system = SAID in template.try_render([{"role": "system", "content": SAID}, HI], {})
         beside = {"content": SAID}, {"content": SAID, "reasoning_content": "Hm"}
         self._text_beside_calls = [CALLED in self._render(call | more) for more in beside]
 
@@ -122,7 +121,7 @@ class Dialect:
         return {"role": "assistant", "tool_calls": calls}
 
     def _render(self, *messages: Message) -> str:
-        return self._template.try_render([_HI, *messages], {"tools": _TOOLS, "add_generation_prompt": False})
+        return self._template.try_render([HI, *messages], {"tools": _TOOLS, "add_generation_prompt": False})
 
 
 def _tagged(result: str) -> str:

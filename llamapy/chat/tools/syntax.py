@@ -70,6 +70,9 @@ class CallRules:
         self._grammar, self._syntax = grammar, syntax
         self._arguments = {x: syntax.notation.rule(grammar, tool) for x, tool in offer.callable.items()}
         self._call = self._named_call(syntax.middles[:1])
+        self._first_call = (
+            self._named_call(syntax.middles) if syntax.middles[1:] and syntax.is_tagged else self._call
+        )
         self._rest = _rule(syntax.closing)
         if offer.parallel and syntax.between:
             if syntax.closing:  # a newline after it must not commit the model to another call
@@ -88,9 +91,7 @@ class CallRules:
         untagged, ways = by_trigger.pop("", None), []
         for tag, openings in by_trigger.items():
             remainder = either(_rule(opening.removeprefix(tag)) or '""' for opening in openings)
-            ways.append(
-                f"{grammar.lazy(f'{text} {literal(tag)}')} {remainder} {self._named_call(syntax.middles)}"
-            )
+            ways.append(f"{grammar.lazy(f'{text} {literal(tag)}')} {remainder} {self._first_call}")
         for name, arguments in self._arguments.items() if untagged else ():
             head = (
                 f"{either(map(_rule, untagged or ()))} {literal(name)} {either(map(_rule, syntax.middles))}"

@@ -3,16 +3,14 @@
 import json
 import re
 from collections.abc import Mapping
-from contextlib import suppress
-from functools import reduce
-from operator import getitem
 from typing import Any
 
 from ...errors import Error
 from ...sampling.grammar import ANY_TEXT, Grammar, either, literal
 from ...sampling.schema import checked_schema, json_rule
-from ...sampling.schema_rewriting import steps_of
+from ...sampling.schema_rewriting import referred_to
 from ..scanner import Event, Markers, Reading, Scanner
+from ..thinking import SPACE
 
 MAX_MEMBERS = 1000  # of one object: llguidance follows them by recursion
 PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}  # as templates write them
@@ -42,7 +40,7 @@ class Parts:
                 case {"anyOf": list(choices)} if len(one) == 1:
                     pending += choices
                 case {"$ref": str(reference)} if (
-                    len(one) == 1 and (target := self._target(reference)) is not None
+                    len(one) == 1 and (target := referred_to(reference, self.root)) is not None
                 ):
                     pending += [] if reference in followed else [target]
                     followed.add(reference)
@@ -53,12 +51,6 @@ class Parts:
                 case _:
                     found.append(one)
         return found or [part]
-
-    def _target(self, reference: str) -> Any:
-        with suppress(LookupError, TypeError):
-            if reference == "#" or reference.startswith("#/"):
-                return reduce(getitem, steps_of(reference), self.root)
-        return None
 
     def json(self, grammar: Grammar, part: Any) -> str:
         """A rule for a part as plain JSON. Its references need the whole schema beside it."""
@@ -122,7 +114,7 @@ def read_value(source: Scanner, quote: str = "") -> Reading[None]:
     """One value of JSON, in which keys may be bare, and a string may be bare text between two `quote`s."""
     starts, quotes, depth = Markers([quote, *'"{}[],:']), Markers([quote]), 0
     while True:
-        yield from source.skip_all(" \t\r\n")
+        yield from source.skip_all(SPACE)
         if not (found := (yield from source.skip(starts))):
             word = (yield from source.find(_WORD))[0]
             is_key = source.unread.startswith(":")
