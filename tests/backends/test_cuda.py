@@ -62,11 +62,15 @@ def early_prefill(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def new_arrays_hold_nan(monkeypatch):
-    """Which shows if memory that was never written is ever counted."""
+    """Which shows if memory that was never written is ever counted.
+
+    It is a signalling NaN, so the simulator warns of any arithmetic on it, even if the result is dropped.
+    """
     from numba import cuda
 
     def device_array(shape, dtype, stream):
-        return cuda.to_device(np.full(shape, np.nan if np.dtype(dtype).kind == "f" else 255, dtype), stream)
+        bits = {"float16": 0x7D00, "float32": 0x7FA00000}.get(np.dtype(dtype).name, 255)
+        return cuda.to_device(np.full(shape, bits, f"u{np.dtype(dtype).itemsize}").view(dtype), stream)
 
     monkeypatch.setattr(cuda, "device_array", device_array)
 
@@ -177,6 +181,7 @@ def test_an_operation_on_its_own(define):
     np.testing.assert_allclose(compute(define, *inputs), compute(define, *inputs, reference=True), 1e-4, 1e-4)
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_attention_without_rope_and_with_heads_of_two_warps():
     layer = CacheLayer(0, 1, 40, "f32")
     arguments = (

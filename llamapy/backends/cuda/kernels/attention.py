@@ -69,17 +69,18 @@ def attend(partials: Array, q: Array, heads: Heads, step: Step) -> None:
     for index in range(first // PAGE + piece, last // PAGE + 1, cuda.gridDim.z):
         # Each warp multiplies 32 columns. Unused places hold anything, so they are loaded but not added.
         page, part = heads.pool[_page_number(step, token, index), heads.layer, kv_head], ZERO
+        is_visible = first <= index * PAGE + lane <= last
         for offset in range(WARP):
             column = warp * WARP + natural(offset)
             key = float32(page[column * PAGE + lane])
-            part += query[column] * (key if column < size else ZERO)
+            part += query[column] * (key if is_visible and column < size else ZERO)
         parts[warp, lane] = part
         cuda.syncthreads()
 
         score = ZERO
         for other in range(row_length // WARP):
             score += parts[natural(other), lane]
-        score = score if first <= index * PAGE + lane <= last else _NOTHING
+        score = score if is_visible else _NOTHING
         before, largest = largest, max(largest, warp_max(score))
         weights[warp, lane] = math.exp(score - largest)
         cuda.syncthreads()
@@ -89,7 +90,7 @@ def attend(partials: Array, q: Array, heads: Heads, step: Step) -> None:
         for slot in range(PAGE):
             weight = weights[warp, natural(slot)]
             value = float32(page[size * PAGE + natural(slot) * row_length + place])
-            weighted += weight * (value if weight > ZERO else ZERO)
+            weighted += weight * (value if weight > ZERO and place < size else ZERO)
             total += weight
 
     partial = partials[token, piece, head]
