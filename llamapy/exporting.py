@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from xxhash import xxh3_128
 
-from .calibration import Calibration, Calibrator
+from .calibration import Calibration, calibrated, check_calibratable
 from .chat.named_templates import template_text
 from .chat.template import ChatTemplate
 from .convert.dtypes import choose_formats, converted
@@ -19,6 +19,7 @@ from .formats.diagnose import about
 from .formats.locate import PathLike, open_checkpoint
 from .formats.targets import TARGETS, Files
 from .progress import Progress, no_progress
+from .quant.recipes import MIXES
 from .system.files import CHECKSUM, CHECKSUM_START, Part, nearest_folder, write_atomically
 from .system.inputs import Inputs, check_not_input, is_input
 
@@ -56,22 +57,25 @@ def export(
     _check_calibration(dtype, calibrate, calibration_text, seed)
     template = chat_template and template_text(chat_template)
 
-    with Inputs() as inputs:
+    with Inputs() as inputs, ExitStack() as stack:
         original = open_checkpoint(source, tokenizer, progress).with_template(template)
         if template:
             ChatTemplate(template, original.tokenizer)  # a damaged one must not be stored
         model = converted(original, choose_formats(original, dtype, format))
-        calibrator = Calibrator(original, model) if calibrate else None
         with about(path):
-            files = TARGETS[format].files(calibrator.model if calibrator else model, path)
-        calibration = None
-        if calibrator:  # it takes minutes, so whatever would be refused afterwards is refused first
+            files, calibration = TARGETS[format].files(model, path), None
+        if dtype and calibrate:  # it takes minutes, so whatever would be refused afterwards is refused first
+            check_calibratable(original, model)
             with about(path):
                 check_not_input(path)
                 if _is_taken(path, original) and not force:
                     raise Error("a file has this name; give --force to replace it")
-                TemporaryFile(dir=nearest_folder(path)).close()
-            calibration = calibrator.run(calibration_text, int(seed), progress)
+                scratch = stack.enter_context(TemporaryFile(dir=nearest_folder(path)))
+            formats = choose_formats(original, dtype, format, calibrated=True)
+            model, calibration = calibrated(
+                original, model, dtype, formats, calibration_text, int(seed), scratch, progress
+            )
+            files = TARGETS[format].files(model, path)
         exported = _write(original, inputs, files, path, force, progress)
     exported.calibration = calibration
     return exported
@@ -80,8 +84,8 @@ def export(
 def _check_calibration(dtype: str | None, calibrate: bool, text: str | None, seed: int) -> None:
     if not isinstance(calibrate, bool) or not isinstance(text, str | None):
         raise Error("calibrate must be True or False, and calibration_text a string: the text itself")
-    if calibrate and dtype != "q4_0":
-        raise Error("only q4_0 is calibrated; give --dtype q4_0")
+    if calibrate and dtype not in ("q4_0", *MIXES):
+        raise Error(f"calibration is for few bits; give --dtype q4_0, {', '.join(MIXES)}")
     if (whole_number("the seed", seed, 0) or text is not None) and not calibrate:
         raise Error("a seed or a text is only used to calibrate; give --calibrate")
     if text is not None and not text.strip():

@@ -385,17 +385,34 @@ def random_blocks(name, rows, columns, size=1.0):
     """GGUF rows of random codes, with scales that keep the weights within about `size`."""
     import gguf
 
-    per_block, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name.upper()]]
+    from llamapy.quant.formats import FORMATS
+
+    format, kind = FORMATS[name], gguf.GGMLQuantizationType[name.upper()]
+    per_block, block_bytes = gguf.GGML_QUANT_SIZES[kind]
     rng = np.random.default_rng([rows, columns])
-    blocks = rng.integers(256, size=(rows, columns // per_block, block_bytes), dtype=np.uint8)
-    halves = {"q4_1": [0, 2], "q5_1": [0, 2], "q4_k": [0, 2], "q5_k": [0, 2], "q6_k": [208], "q2_k": [80, 82]}
-    largest = {"q4_k": 1000, "q5_k": 2000, "q6_k": 4000, "q2_k": 50, "q8_0": 128, "iq4_nl": 128}.get(name, 30)
+    stored = rng.integers(256, size=(rows, columns // per_block * block_bytes), dtype=np.uint8)
+    blocks = stored.view(format.row)
     if name == "mxfp4":
-        blocks[..., 0] = rng.integers(120, 125, blocks.shape[:2]) + round(np.log2(size))
-    for at in halves.get(name, [0] * (name != "mxfp4")):
-        scales = rng.uniform(-size, size, (*blocks.shape[:2], 1)) / largest
-        blocks[..., at : at + 2] = scales.astype(np.float16).view(np.uint8)
-    return blocks.reshape(rows, -1)
+        blocks["exponent"] = rng.integers(120, 125, blocks["exponent"].shape) + round(np.log2(size))
+    elif name == "nvfp4":
+        blocks["factors"] &= 0x9F9F9F9F if size == 1 else 0x03030303
+    else:
+        set_scales(stored, format, lambda shape: 1)
+        largest = abs(gguf.dequantize(stored, kind)).max()
+        set_scales(stored, format, lambda shape: rng.uniform(-size, size, shape) / largest)
+    return stored
+
+
+def set_scales(stored, format, values):
+    """The f16 scale and minimum of each block become `values(shape)`."""
+    blocks = stored.view(format.row)
+    shape = *blocks.shape, 1
+    for field in sorted({"scale", "minimum"} & set(format.row.names)):
+        blocks[field] = np.asarray(values(shape), np.float16).view(np.uint16)
+    if format.name == "iq1_m":  # its scale is the top nibbles of four halves
+        bits = np.asarray(values(shape), np.float16).view(np.uint16)
+        halves = blocks["factors"].copy().view(np.uint16) & 0xFFF
+        blocks["factors"] = (halves | (bits >> np.uint16([0, 4, 8, 12])) << 12).view(np.uint32)
 
 
 def normal(*shape, seed=0):

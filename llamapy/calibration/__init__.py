@@ -1,5 +1,5 @@
-"""Rounding a model to q4_0 so that it computes, on some text, what its source computes."""
+"""Rounding a model to few bits so that it computes, on some text, what its source computes."""
 
-from .calibrator import Calibration, Calibrator
+from .calibrator import Calibration, calibrated, check_calibratable
 
-__all__ = ["Calibration", "Calibrator"]
+__all__ = ["Calibration", "calibrated", "check_calibratable"]

@@ -9,17 +9,20 @@ from ..convert.dtypes import encode
 from ..families import FAMILIES
 from ..formats.checkpoint import StoredTensor, Tensors
 from ..model import Config
-from ..quant.formats import Q4_0
+from .spill import Spill
 
 STRENGTH = 0.07  # small, because a column that grows makes the rest of its block round worse
 
 
 def balance(
-    config: Config, tensors: Tensors, name: str, weights: np.ndarray, energies: np.ndarray
+    config: Config, source: Tensors, rounded: Tensors, names: list[str], energies: np.ndarray, spill: Spill
 ) -> np.ndarray:
-    """(inputs,) factors for that matrix's columns. The `tensors` that make its input are divided by them."""
-    layer, _, role = name.rpartition(".")
-    squares = np.square(weights) + 1e-30
+    """(inputs,) factors for those matrices' columns. The `rounded` tensors that make their input are divided
+    by them. They are all 1 where the family names no such tensors."""
+    layer, _, role = names[0].rpartition(".")
+    if not (makers := FAMILIES[config.family].input_scalers.get(role)):
+        return np.ones_like(energies)
+    squares = np.square(np.concatenate([source[name].array() for name in names])) + 1e-30
     shares = (squares / squares.mean(axis=1, keepdims=True)).mean(axis=0)  # each row has scales of its own
     logs = STRENGTH * np.log(energies / (shares + 0.01))
     of_makers = factors = np.exp(logs - logs.mean())
@@ -27,17 +30,19 @@ def balance(
         by_group = factors.reshape(config.n_kv_heads, -1, config.head_size)
         of_makers = by_group.mean(axis=1, keepdims=True)
         factors = np.broadcast_to(of_makers, by_group.shape).ravel()
-    for maker in (f"{layer}.{maker}" for maker in FAMILIES[config.family].input_scalers[role]):
-        if maker in tensors:
-            tensors[maker] = _rows_divided(tensors[maker], of_makers.reshape(-1, 1))
+    for maker in (f"{layer}.{maker}" for maker in makers):
+        if tensor := rounded.get(maker):
+            rows = _rows_divided(tensor, of_makers.reshape(-1, 1))
+            rounded[maker] = spill.store(rows, tensor.shape, tensor.format)
     return factors
 
 
-def _rows_divided(tensor: StoredTensor, divisors: np.ndarray) -> StoredTensor:
-    if tensor.format is Q4_0:  # only the scales change, so the codes need no second rounding
-        rows = tensor.read(0, len(divisors)).copy()
-        scales = rows.view(Q4_0.row)["scale"].view(np.float16)
-        scales /= divisors[:, None]
-    else:
-        rows = encode(tensor.values(0, len(divisors)) / divisors, tensor.format)
-    return StoredTensor.in_memory(rows, tensor.shape, tensor.format)
+def _rows_divided(tensor: StoredTensor, divisors: np.ndarray) -> np.ndarray:
+    if not tensor.format.quantized:
+        return encode(tensor.values(0, len(divisors)) / divisors, tensor.format)
+    rows = tensor.read(0, len(divisors)).copy()
+    blocks = rows.view(tensor.format.row)
+    for field in {"scale", "minimum"} & set(blocks.dtype.names or ()):  # the codes need no second rounding
+        halves = blocks[field].view(np.float16)
+        halves /= divisors[:, None]
+    return rows

@@ -1,27 +1,31 @@
-"""Calibration from end to end: get texts, round the layers, and measure the result on texts set aside."""
+"""Calibration from end to end: get texts, choose formats, round, and measure on texts set aside."""
 
+import math
 from dataclasses import dataclass, replace
-from functools import partial
-
-import numpy as np
+from typing import IO
 
 from ..analysis.perplexity import Scorer, measure
-from ..convert.dtypes import converted
+from ..convert.dtypes import choose_formats, converted
 from ..errors import Error
-from ..families import FAMILIES
-from ..formats.checkpoint import Checkpoint
-from ..loading.resources import Footprint, choose_threads
-from ..model import Config
+from ..formats.checkpoint import Checkpoint, Tensors
+from ..formats.naming import fused_in_gguf
+from ..loading.resources import choose_threads
 from ..progress import Progress, no_progress
-from ..quant.formats import Q4_0
+from ..quant.formats import Format
+from ..quant.recipes import MIXES
+from ..quant.scales import SEARCHES
+from .allocation import allocate
 from .layers import calibrate_layers
+from .sensitivity import sensitivities
+from .spill import Spill
 from .sweep import Outline, Sweep
 from .texts import calibration_texts
 
-TEXT_LENGTH = 512  # tokens
-MAX_TEXTS, MIN_TEXTS = 128, 32
-ACTIVATION_BYTES = 2 << 30  # a wide model gets fewer texts, to stay near this
+TEXT_LENGTH = 256  # tokens
+MAX_TEXTS, MIN_TEXTS = 128, 48
+WORK = 80 * 10**9  # texts times parameters: a large model gets fewer texts
 HELD_OUT_EVERY = 16
+PROBE_TEXTS, PROBE_LENGTH = 4, 96
 
 
 @dataclass(frozen=True)
@@ -32,50 +36,62 @@ class Calibration:
     uncalibrated_kl_divergence: float
 
 
-class Calibrator:
-    """`model` has its final shapes and formats at once, and its final weights after `run`."""
-
-    def __init__(self, source: Checkpoint, uncalibrated: Checkpoint) -> None:
-        if not FAMILIES[source.config.family].input_scalers:
-            raise Error(f"{source.config.family} models cannot be calibrated; leave out --calibrate")
-        matrices = [name for name, tensor in uncalibrated.tensors.items() if tensor.format is Q4_0]
-        if not any(name.startswith("layers.") for name in matrices):
-            raise Error("this format holds none of the model's layers in q4_0; use --format bin to calibrate")
-        if all(source.tensors[name].format is Q4_0 for name in matrices):
-            raise Error("the source is q4_0 already; calibrate the model that it was made from")
-        if source.config.seq_len < 4:
-            raise Error(f"a context of {source.config.seq_len} tokens is too short to calibrate on")
-        self._source, self._uncalibrated, self._tensors = source, uncalibrated, dict(uncalibrated.tensors)
-        latest = {n: replace(x, read=partial(self._read, n), tiled=None) for n, x in self._tensors.items()}
-        self.model = replace(uncalibrated, tensors=latest)
-
-    def _read(self, name: str, start: int, stop: int) -> np.ndarray:
-        return self._tensors[name].read(start, stop)
-
-    def run(self, text: str | None, seed: int, progress: Progress) -> Calibration:
-        config, stored = self._source.config, Footprint.of(self._source, None)
-        length = min(TEXT_LENGTH, config.seq_len)
-        texts = calibration_texts(self._source, text, _text_count(config, length), length, seed, progress)
-        held_out = texts[HELD_OUT_EVERY - 1 :: HELD_OUT_EVERY]
-        del texts[HELD_OUT_EVERY - 1 :: HELD_OUT_EVERY]
-
-        outline, exact = Outline(config), converted(self._source, stored.formats).tensors
-        threads = choose_threads(None, stored.weight_bytes)
-        calibrate_layers(outline, exact, self._tensors, texts, threads, progress)
-
-        reference, scores = Sweep(outline, exact, held_out, threads), []
-        for done, tensors in enumerate((self._tensors, self._uncalibrated.tensors)):
-            progress("measuring", done, 2)
-            scorer = _scorer(Sweep(outline, tensors, held_out, threads))
-            scores.append(measure(held_out, scorer, _scorer(reference), no_progress))
-        progress("measuring", 2, 2)
-        return Calibration(len(texts) * length, scores[0].tokens, *(s.kl_divergence or 0.0 for s in scores))
+def check_calibratable(source: Checkpoint, plain: Checkpoint) -> None:
+    """`plain` is the model as it would be written without calibration."""
+    matrices = [name for name, tensor in plain.tensors.items() if tensor.format in SEARCHES]
+    if not any(name.startswith("layers.") for name in matrices):
+        raise Error("this format holds none of the model's layers quantised; use --format bin to calibrate")
+    if all(source.tensors[name].format is plain.tensors[name].format for name in matrices):
+        raise Error("the source has this dtype already; calibrate the model that it was made from")
+    if source.config.seq_len < 4:
+        raise Error(f"a context of {source.config.seq_len} tokens is too short to calibrate on")
 
 
-def _text_count(config: Config, length: int) -> int:
-    """Memory peaks before `w2`, with its input, the source's output there, and both models' `x`."""
-    text_bytes = 4 * length * (config.hidden_dim + 3 * config.dim)
-    return min(max(ACTIVATION_BYTES // text_bytes, MIN_TEXTS), MAX_TEXTS)
+def text_count(source: Checkpoint) -> int:
+    parameters = sum(math.prod(tensor.shape) for tensor in source.tensors.values())
+    return min(max(WORK // parameters, MIN_TEXTS), MAX_TEXTS)
+
+
+def calibrated(
+    source: Checkpoint,
+    plain: Checkpoint,
+    dtype: str,
+    formats: dict[str, Format],
+    text: str | None,
+    seed: int,
+    scratch: IO[bytes],
+    progress: Progress,
+) -> tuple[Checkpoint, Calibration]:
+    """The model in no more bytes than `formats` take. Its matrices are read from the `scratch` file."""
+    length, outline = min(TEXT_LENGTH, source.config.seq_len), Outline(source.config)
+    texts = calibration_texts(source, text, text_count(source), length, seed, progress)
+    held_out = texts[HELD_OUT_EVERY - 1 :: HELD_OUT_EVERY]
+    del texts[HELD_OUT_EVERY - 1 :: HELD_OUT_EVERY]
+    threads = choose_threads(None, sum(x.format.nbytes(x.shape) for x in source.tensors.values()))
+
+    def sweep(tensors: Tensors, texts: list[list[int]]) -> Sweep:
+        return Sweep(outline, tensors, texts, threads)
+
+    def in_formats(formats: dict[str, Format]) -> Tensors:
+        return converted(source, formats).tensors
+
+    # Eight bits are far finer than the result, and run twice as fast as floats.
+    exact, nearly_exact = (in_formats(choose_formats(source, dtype)) for dtype in (None, "q8_0"))
+    if dtype in MIXES and dtype != "q6_k":  # that one has no bytes to move
+        together = [names for names in fused_in_gguf(source.config) if formats[names[0]] in SEARCHES]
+        starts = [tokens[:PROBE_LENGTH] for tokens in texts[:PROBE_TEXTS]]
+        found = sensitivities(sweep(nearly_exact, starts), [name for x in together for name in x], progress)
+        formats = formats | allocate(in_formats(formats), MIXES[dtype], together, found)
+    rounded = in_formats(formats)
+    calibrate_layers(exact, sweep(nearly_exact, texts), sweep(rounded, texts), Spill(scratch), progress)
+
+    reference, scores = sweep(exact, held_out), []
+    for done, tensors in enumerate((rounded, plain.tensors)):
+        progress("measuring", done, 2)
+        scores.append(measure(held_out, _scorer(sweep(tensors, held_out)), _scorer(reference), no_progress))
+    progress("measuring", 2, 2)
+    report = Calibration(len(texts) * length, scores[0].tokens, *(s.kl_divergence or 0.0 for s in scores))
+    return replace(plain, tensors=rounded), report
 
 
 def _scorer(sweep: Sweep) -> Scorer:

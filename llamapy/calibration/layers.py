@@ -4,107 +4,107 @@ Each matrix is fitted to turn the inputs that it really gets, from the rounded l
 the outputs that the source has there.
 """
 
-from collections.abc import Iterator
-from itertools import groupby
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
-from ..formats.checkpoint import StoredTensor, Tensors
-from ..graph.nodes import Add, Matmul, Node, Tensor
+from ..formats.checkpoint import Tensors
+from ..graph.nodes import Experts, Matmul
 from ..progress import Progress
-from ..quant.formats import Q4_0
+from ..quant.formats import Format
+from ..quant.scales import SEARCHES
+from ..quant.tiles import Matrix, NamedArray
 from .balancing import balance
-from .rounding import round_to_q4_0
+from .experts import round_experts
+from .parallel import in_parallel
+from .rounding import FeedbackRounder
+from .spill import Spill
+from .stages import Stage, stacked, stages
 from .statistics import Statistics
-from .sweep import Outline, Sweep, Values
+from .sweep import Sweep, Values
 
-FIRST_TOKEN = 30  # the weight of errors at a text's first token, which all later tokens attend to
-TEXTS_AT_ONCE = 4  # enough rows for a fast product
-
-
-class Stage(NamedTuple):
-    """Matmuls that follow each other and read one input. They are rounded as one tall matrix."""
-
-    start: int  # among the graph's nodes
-    matmuls: list[Matmul]
-    residual: Tensor | None  # that their output is added to
-
-    @property
-    def input(self) -> Tensor:
-        return self.matmuls[0].x
+TEXTS_AT_ONCE = 24  # enough rows for a fast product
+ROWS_AT_ONCE = 512
 
 
-def stages(nodes: list[Node]) -> Iterator[Stage]:
-    """Every matmul of the layers is in a stage."""
-    start = 0
-    for _, group in groupby(nodes, type):
-        run = list(group)
-        if matmuls := [node for node in run if isinstance(node, Matmul) and node.layer is not None]:
-            following = nodes[start + len(run)]
-            yield Stage(start, matmuls, following.a if isinstance(following, Add) else None)
-        start += len(run)
-
-
-def calibrate_layers(
-    outline: Outline,
-    source: Tensors,
-    rounded: Tensors,
-    texts: list[list[int]],
-    threads: int,
-    progress: Progress,
-) -> None:
-    """Replace the layers' q4_0 matrices in `rounded`, and the tensors that balancing changes."""
-    exact, actual = Sweep(outline, source, texts, threads), Sweep(outline, rounded, texts, threads)
-    todo = list(stages(outline.nodes))
+def calibrate_layers(source: Tensors, exact: Sweep, actual: Sweep, spill: Spill, progress: Progress) -> None:
+    """Replace the quantised matrices among `actual.tensors`. `exact` runs the source, or nearly."""
+    rounded, todo = actual.tensors, list(stages(exact.outline.nodes))
     for done, stage in enumerate(todo):
         progress("calibrating", done, len(todo))
-        exact.run_to(stage.start + 1 if stage.residual else stage.start)
-        actual.run_to(stage.start)
-        names = [node.weight.name for node in stage.matmuls]
-        if any(rounded[name].format is not Q4_0 for name in names):  # the file format cannot hold that
+        names = [x.name for node in stage.nodes for x in node.weights if isinstance(x, Matrix)]
+        names = ["token_embedding" if name not in source else name for name in names]  # a tied classifier
+        formats = {name: rounded[name].format for name in names}
+        if not all(format in SEARCHES for format in formats.values()):
             continue
-        weights = np.concatenate([source[name].array() for name in names])
-        weights, covariance = _fit(stage, weights, exact.values, actual.values)
-        factors = balance(outline.config, rounded, names[0], weights, covariance.diagonal())
-        for values in actual.values:  # balancing has divided the weights that make these inputs
-            values[stage.input] /= factors
-        weights *= factors
-        covariance /= np.outer(factors, factors)
-
-        rows = round_to_q4_0(weights, covariance)
-        for name in names:
-            own, rows = np.split(rows, source[name].shape[:1])
-            rounded[name] = StoredTensor.in_memory(own, source[name].shape, Q4_0)
+        exact.run_to(stage.start + stage.aims_at_output)
+        actual.run_to(stage.start)
+        if isinstance(node := stage.nodes[0], Experts):
+            made = round_experts(stage, node, source, formats, exact.values, actual.values, exact.threads)
+        else:
+            made = _round_matmuls(stage, node, source, formats, exact, actual, spill)
+        for name, rows in made.items():
+            rounded[name] = spill.store(rows, source[name].shape, formats[name])
     progress("calibrating", len(todo), len(todo))
 
 
-def _fit(
-    stage: Stage, weights: np.ndarray, exact: list[Values], actual: list[Values]
-) -> tuple[np.ndarray, np.ndarray]:
-    """The weights to round, and the covariance of their inputs."""
-    statistics = Statistics(len(weights) if stage.residual else stage.input.width, stage.input.width)
+def _round_matmuls(
+    stage: Stage,
+    node: Matmul,
+    source: Tensors,
+    formats: dict[str, Format],
+    exact: Sweep,
+    actual: Sweep,
+    spill: Spill,
+) -> dict[str, np.ndarray]:
+    """The stored rows of each."""
+    statistics = _statistics(stage, node, source, exact.values, actual.values)
+    fitted = _fitted(stage, [*formats], source, statistics)
+    covariance = statistics.covariance()
+    del statistics
+    factors = balance(actual.outline.config, source, actual.tensors, [*formats], covariance.diagonal(), spill)
+    for values in actual.values:  # balancing has divided the weights that make these inputs
+        values[stage.input] /= factors
+    covariance /= factors
+    covariance /= factors[:, None]
+    rounder = FeedbackRounder(covariance, list(formats.values()))
+
+    def round_from(name: str, start: int) -> np.ndarray:
+        weights = fitted(name, start, min(start + ROWS_AT_ONCE, source[name].rows))
+        return rounder.round(weights * factors, formats[name])
+
+    starts = {name: range(0, source[name].rows, ROWS_AT_ONCE) for name in formats}
+    return {x: np.concatenate(in_parallel(partial(round_from, x), starts[x], exact.threads)) for x in formats}
+
+
+def _fitted(
+    stage: Stage, names: list[str], source: Tensors, statistics: Statistics
+) -> Callable[[str, int, int], np.ndarray]:
+    """How to get some rows of a matrix as they should be before rounding."""
+    if names == ["token_embedding"]:  # a tied classifier must go on serving as the embedding
+        return lambda name, start, stop: source[name].values(start, stop)
+    if stage.aims_at_output:
+        weights = statistics.corrected(source[names[0]].array())
+        return lambda name, start, stop: weights[start:stop]
+    correction = statistics.corrected(np.eye(stage.input.width, dtype=np.float32))
+    return lambda name, start, stop: source[name].values(start, stop) @ correction
+
+
+def _statistics(
+    stage: Stage, node: Matmul, source: Tensors, exact: list[Values], actual: list[Values]
+) -> Statistics:
+    statistics = Statistics((node.output if stage.aims_at_output else stage.input).width, stage.input.width)
     for start in range(0, len(exact), TEXTS_AT_ONCE):
-        texts = slice(start, start + TEXTS_AT_ONCE)
-        given = _stack(actual[texts], stage.input)
-        emphasis = np.ones((*given.shape[:2], 1), np.float32)
-        emphasis[:, 0] = FIRST_TOKEN**0.5
-        if stage.residual:
-            # Aim for the source's sum of output and residual. A large sum's errors count less after the norm.
-            wanted = _stack(exact[texts], stage.matmuls[0].output) + _stack(exact[texts], stage.residual)
-            emphasis /= np.linalg.norm(wanted, axis=2, keepdims=True) + 1e-6
-            wanted -= _stack(actual[texts], stage.residual)
-        else:  # aim for the source's input, which is narrower than its output and determines it
-            wanted = _stack(exact[texts], stage.input)
+        theirs, ours = exact[start : start + TEXTS_AT_ONCE], actual[start : start + TEXTS_AT_ONCE]
+        if stage.aims_at_output:
+            wanted, emphasis = stage.wanted_output(theirs, ours)
+            if isinstance(node.bias, NamedArray):
+                wanted -= source[node.bias.name].array()
+        else:
+            wanted, emphasis = stacked(theirs, stage.input), stage.emphasis(ours)
+        given = stacked(ours, stage.input)
         given *= emphasis
         wanted *= emphasis
-        statistics.add(given.reshape(-1, given.shape[2]), wanted.reshape(-1, wanted.shape[2]))
-    if stage.residual:
-        return statistics.corrected(weights), statistics.covariance()
-    identity = np.eye(stage.input.width, dtype=np.float32)
-    return weights @ statistics.corrected(identity), statistics.covariance()
-
-
-def _stack(texts: list[Values], tensor: Tensor) -> np.ndarray:
-    """(texts, tokens, width)"""
-    return np.stack([values[tensor] for values in texts])
+        statistics.add(given, wanted)
+    return statistics

@@ -6,54 +6,59 @@ depends only on the columns up to j, so rounding them in turn can keep each term
 
 import numpy as np
 
-from ..backends.cpu.abi import FEEDBACK_TRIALS
-from ..backends.cpu.native import load_libraries
-from ..errors import Error
-from ..quant.formats import BLOCK, Q4_0, padded
+from ..backends.cpu.abi import Feedback
+from ..convert.rounding import checked_units, round_runs
+from ..quant.formats import BLOCK, Format, padded, padded_floats
+from ..quant.packing import pack
+
+TRIALS = 48  # scales that each run tries
+PANEL = 256  # columns that take the feedback of all earlier ones in one product, which is then a fast one
 
 
-def round_to_q4_0(weights: np.ndarray, covariance: np.ndarray) -> np.ndarray:
-    """(outputs, inputs) weights as stored rows, for inputs of that positive definite covariance."""
-    weights, covariance = _in_whole_blocks(weights, covariance)
-    order = _strongest_first(covariance.diagonal())
-    upper = np.linalg.cholesky(covariance[np.ix_(order[::-1], order[::-1])])[::-1, ::-1]
-    feedback, costs = np.ascontiguousarray((upper / upper.diagonal()).T), upper.diagonal() ** 2
+class FeedbackRounder:
+    """For any matrix that has inputs of that positive definite covariance, in any of those formats."""
 
-    blocks = np.empty((len(weights), len(order) // BLOCK, Q4_0.row.itemsize), np.uint8)
-    errors = np.empty(weights.shape[::-1], np.float32)  # (inputs, outputs), in the order of rounding
-    for start in range(0, len(order), BLOCK):
-        turn = slice(start, start + BLOCK)
-        index, inner_order = order[start] // BLOCK, order[turn] % BLOCK
-        original = weights[:, index * BLOCK : (index + 1) * BLOCK]
-        # The block as it would best make up for the earlier ones, if it needed no rounding itself.
-        inner_feedback, aim = feedback[turn, turn].copy(), original.copy()
-        shift = np.linalg.inv(inner_feedback) @ (feedback[turn, :start] @ errors[:start])
-        aim[:, inner_order] += shift.T
-        blocks[:, index] = rounded = _round_blocks(aim, inner_order, inner_feedback, costs[turn])
-        errors[turn] = (original - Q4_0.decode(rounded))[:, inner_order].T
-    return blocks.reshape(len(weights), -1)
+    def __init__(self, covariance: np.ndarray, formats: list[Format]) -> None:
+        from scipy import linalg
+
+        size = len(covariance)
+        if spare := padded(size) - size:
+            covariance = np.pad(covariance, (0, spare))
+            np.fill_diagonal(covariance[size:, size:], 1e-6)
+        self._order = _strongest_first(covariance.diagonal(), min(format.run for format in formats))
+        backwards = self._order[::-1]
+        reordered = covariance.take(backwards, axis=0).take(backwards, axis=1).astype(np.float32, copy=False)
+        upper = linalg.cholesky(reordered.T, lower=True, overwrite_a=True, check_finite=False)[::-1, ::-1]
+        self._shares, self._costs = np.ascontiguousarray((upper / upper.diagonal()).T), upper.diagonal() ** 2
+
+    def round(self, weights: np.ndarray, format: Format) -> np.ndarray:
+        """(outputs, inputs) weights as stored rows."""
+        weights, run = padded_floats(weights), format.run
+        units, (outputs, inputs) = checked_units(weights, format), weights.shape
+        codes, scales = np.empty(weights.shape, np.uint8), np.empty((outputs, inputs // run, 2), np.float32)
+        errors = np.empty((inputs, outputs), np.float32)  # in the order of rounding
+        for start in range(0, inputs, run):
+            turn, index, panel = slice(start, start + run), self._order[start] // run, start // PANEL * PANEL
+            if start == panel:
+                owed = self._shares[panel : panel + PANEL, :panel] @ errors[:panel]
+            due = owed[start - panel :][:run] + self._shares[turn, panel:start] @ errors[panel:start]
+            # The run as it would best make up for the earlier ones, if it needed no rounding itself.
+            columns, order = slice(index * run, (index + 1) * run), self._order[turn] % run
+            shares, aim = self._shares[turn, turn].copy(), weights[:, columns].copy()
+            aim[:, order] += (np.linalg.inv(shares) @ due).T
+            feedback = Feedback(order, self._costs[turn], shares, True)
+            own_units = units[:, columns.start // format.columns]
+            codes[:, columns], scales[:, index] = own, fit = round_runs(
+                aim, own_units, format, TRIALS, feedback
+            )
+            rounded = (own - np.float32(format.zero_point)) * fit[:, :1] + fit[:, 1:]
+            errors[turn] = (weights[:, columns] - rounded).T[order]
+        return pack(format, codes, scales, units)
 
 
-def _in_whole_blocks(weights: np.ndarray, covariance: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    size = len(covariance)
-    if spare := padded(size) - size:
-        weights, covariance = np.pad(weights, [(0, 0), (0, spare)]), np.pad(covariance, (0, spare))
-        np.fill_diagonal(covariance[size:, size:], 1e-6)
-    return weights.astype(np.float32, copy=False), covariance.astype(np.float32, copy=False)
-
-
-def _strongest_first(energies: np.ndarray) -> np.ndarray:
-    """The inputs that matter most get the most others to make up for them. A block's stay together,
-    so that its scale can be chosen when its turn comes."""
-    by_block = -energies.reshape(-1, BLOCK)
-    blocks = by_block.sum(axis=1).argsort(kind="stable")
-    return (blocks[:, None] * BLOCK + by_block[blocks].argsort(axis=1, kind="stable")).ravel()
-
-
-def _round_blocks(aim: np.ndarray, order: np.ndarray, feedback: np.ndarray, costs: np.ndarray) -> np.ndarray:
-    blocks = np.empty((len(aim), Q4_0.row.itemsize), np.uint8)
-    scratch = np.empty((2 * BLOCK + 1, FEEDBACK_TRIALS), np.float32)
-    arguments = blocks, aim, aim.size, order.astype(np.int64), feedback, costs, scratch
-    if not load_libraries("calibrate")["calibrate"].call("round_with_feedback", *arguments):
-        raise Error("calibration made a weight too large for q4_0; export without --calibrate")
-    return blocks
+def _strongest_first(energies: np.ndarray, run: int) -> np.ndarray:
+    """The inputs that matter most get the most others to make up for them. Those under one scale stay
+    together, so that it can be chosen when their turn comes."""
+    of_runs, of_blocks = (energies.reshape(-1, size).sum(axis=1).repeat(size) for size in (run, BLOCK))
+    columns = np.arange(len(energies))
+    return np.lexsort((-energies, columns // run, -of_runs, columns // BLOCK, -of_blocks))

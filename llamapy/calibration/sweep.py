@@ -5,7 +5,9 @@ grow with a model's depth, and a weight may be changed until its node runs.
 """
 
 from collections.abc import Iterator
-from typing import Any
+from copy import copy
+from dataclasses import replace
+from typing import Any, Self
 
 import numpy as np
 
@@ -14,13 +16,13 @@ from ..backends.executor import Stepper
 from ..convert.memory import load_tensors
 from ..families.assembly import assemble_weights, cache_layers, record_graph, tensor_shapes
 from ..formats.checkpoint import Tensors
-from ..graph.nodes import Add, Attention, Input, Node, Tensor
+from ..graph.nodes import Add, Attention, Input, Node, SharedAttention, Tensor
 from ..kv_cache import CacheLayer
 from ..kv_cache.cache import lone_batch
 from ..model import Config
 from ..progress import no_progress
 from ..quant.formats import F32
-from ..quant.tiles import Matrix, NamedArray
+from ..quant.tiles import Matrix, NamedArray, Weight
 
 type Values = dict[Tensor, np.ndarray]  # of one text, each (tokens, width)
 
@@ -31,48 +33,73 @@ class Outline:
     def __init__(self, config: Config) -> None:
         weights: dict[str, Any] = {}
         for name, shape in tensor_shapes(config):
-            if len(shape) == 2:
+            if len(shape) > 1:
                 weights[name] = Matrix(F32, shape, np.empty(0), name)
             else:
                 weights[name] = NamedArray(shape)
                 weights[name].name = name
-        self.nodes = record_graph(config, assemble_weights(config, weights), cache_layers(config, F32)).nodes
+        graph = record_graph(config, assemble_weights(config, weights), cache_layers(config, F32))
+        self.nodes = _with_own_caches(graph.nodes)
         self.config, self.logits = config, self.nodes[-1].output
+        # Where a sum has just been made, few tensors are still to be read.
+        self.pauses = [index + 1 for index, node in enumerate(self.nodes) if isinstance(node, Add)]
+
+
+def _with_own_caches(nodes: list[Node]) -> list[Node]:
+    """A cache lasts for one stretch. So a layer that reads another's stores those keys and values again."""
+    owners = {node.cache: node for node in nodes if isinstance(node, Attention)}
+    return [
+        replace(owners[node.cache], output=node.output, q=node.q)
+        if isinstance(node, SharedAttention)
+        else node
+        for node in nodes
+    ]
 
 
 class Sweep:
     def __init__(self, outline: Outline, tensors: Tensors, texts: list[list[int]], threads: int) -> None:
         """The texts are checked tokens, all of one length."""
-        self._outline, self._tensors, self._texts, self._threads = outline, tensors, texts, threads
+        self.outline, self.tensors, self._texts, self.threads = outline, tensors, texts, threads
         self._done = 0
         self.values: list[Values] = [{} for _ in texts]
 
-    def run_to(self, stop: int) -> None:
-        """Compute the nodes before that index, for every text."""
-        for index, values in enumerate(self._ahead(stop)):
-            self.values[index] = values
-        self._done = stop
+    def fork(self) -> Self:
+        other = copy(self)
+        other.values = list(self.values)
+        return other
 
-    def logits(self) -> Iterator[np.ndarray]:
+    def weights_to(self, stop: int) -> dict[str, Weight]:
+        """Those that the nodes from here to that index need."""
+        tensors = {"classifier": self.tensors["token_embedding"]} | self.tensors
+        weights = (x for node in self.outline.nodes[self._done : stop] for x in node.weights)
+        names = [x.name for x in weights if isinstance(x, Matrix | NamedArray)]
+        return load_tensors({name: tensors[name] for name in names}, no_progress)
+
+    def run_to(self, stop: int, weights: dict[str, Weight] | None = None) -> None:
+        """Compute the nodes before that index, for every text, with its own weights or with these."""
+        if stop > self._done:
+            for index, values in enumerate(self._ahead(stop, weights)):
+                self.values[index] = values
+            self._done = stop
+
+    def logits(self, last_weights: dict[str, Weight] | None = None) -> Iterator[np.ndarray]:
         """(tokens, vocab_size) for one text after the other."""
-        nodes = self._outline.nodes
-        for index, node in enumerate(nodes):
-            if isinstance(node, Add) and index >= self._done:
-                self.run_to(index + 1)
-        return (values[self._outline.logits] for values in self._ahead(len(nodes)))
+        for pause in self.outline.pauses:
+            self.run_to(pause)
+        return (values[self.outline.logits] for values in self._ahead(len(self.outline.nodes), last_weights))
 
-    def _ahead(self, stop: int) -> Iterator[Values]:
-        outline = self._outline
+    def _ahead(self, stop: int, weights: dict[str, Weight] | None) -> Iterator[Values]:
+        outline = self.outline
         stretch = outline.nodes[self._done : stop]
         needed = {x for node in outline.nodes[stop:] for x in node.tensors} | {outline.logits}
         read = {x for node in stretch for x in node.tensors}
         given = {x: np.empty_like(array) for x, array in self.values[0].items() if x in read}
 
-        stretch = self._with_weights(stretch)
-        layers = [node.cache for node in stretch if isinstance(node, Attention)]
+        stretch = self._with_weights(stretch, weights or self.weights_to(stop))
+        layers = list({node.cache: None for node in stretch if isinstance(node, Attention)})
         batch, cache = lone_batch(self._texts[0], layers)
         nodes = [Input(x, array) for x, array in given.items()] + stretch
-        stepper = Stepper(nodes, batch, cache, Cpu(self._threads))
+        stepper = Stepper(nodes, batch, cache, Cpu(self.threads))
 
         for text, before in zip(self._texts, self.values, strict=True):
             batch.chunks[0].sequence.tokens[:] = text
@@ -85,11 +112,8 @@ class Sweep:
                     values[node.output] = stepper.read(node.output)
             yield values
 
-    def _with_weights(self, nodes: list[Node]) -> list[Node]:
-        tensors = {"classifier": self._tensors["token_embedding"]} | self._tensors
-        names = [x.name for node in nodes for x in node.weights if isinstance(x, Matrix | NamedArray)]
-        weights = load_tensors({name: tensors[name] for name in names}, no_progress)
-        layers = cache_layers(self._outline.config, tensors["layers.0.wq"].format)
+    def _with_weights(self, nodes: list[Node], weights: dict[str, Weight]) -> list[Node]:
+        layers = {x.index: x for x in cache_layers(self.outline.config, self.tensors["layers.0.wq"].format)}
 
         def real(operand: Any) -> Any:
             if isinstance(operand, CacheLayer):

@@ -16,7 +16,7 @@ from ..progress import Progress, notice
 from ..quant.formats import Q8_0
 from ..tokenizer import Tokenizer
 
-MAX_AT_ONCE, CACHE_BYTES = 32, 2 << 30  # in a batch of texts being sampled
+MAX_AT_ONCE, CACHE_BYTES = 48, 3 << 30  # in a batch of texts being sampled
 CHARACTERS_PER_TOKEN = 12  # more than real text has
 CHAT_EVERY = 5
 
@@ -34,7 +34,7 @@ def calibration_texts(
 
     text_bytes = pages_for(length) * page_bytes(cache_layers(source.config, Q8_0))
     at_once, dice = min(max(CACHE_BYTES // text_bytes, 1), MAX_AT_ONCE), random.Random(seed)
-    plan = LoadPlan([source], DeviceChoice(), None, length, "q8_0", (at_once + 1) * text_bytes, False)
+    plan = LoadPlan([source], DeviceChoice(), None, length, "q4_0", (at_once + 1) * text_bytes, False)
     with Model(plan, progress) as model:
         chats = range(len(texts), count)[::CHAT_EVERY]
         texts += [_opening(model, dice, index in chats) for index in range(len(texts), count)]

@@ -5,6 +5,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn
 
+# As in `quant/recipes.py`, which would make --help wait for NumPy.
+QUANTIZED_DTYPES = "q8_0", "q4_0", "q4_k_m", "q5_k_m", "q6_k", "iq4_xs"
+DTYPES = "f32", "f16", "bf16", *QUANTIZED_DTYPES
 HUB_ID = "owner/name[/file][:Q4_K_M][@revision]"
 MODEL_HELP = f"a .bin, GGUF or PyTorch file, a Hugging Face or Meta folder, or a hub id ({HUB_ID})"
 DEVICE_HELP = "cuda: an NVIDIA GPU; numpy: the slow reference, which compiles nothing"
@@ -84,7 +87,7 @@ def _pull(parser: ArgumentParser) -> None:
 
 
 def _quantize(parser: ArgumentParser, summary: str) -> None:
-    parser.add_argument("--quantize", type=str.lower, choices=["q8_0", "q4_0"], help=summary)
+    parser.add_argument("--quantize", type=str.lower, choices=QUANTIZED_DTYPES, help=summary)
 
 
 def _template(parser: ArgumentParser) -> None:
@@ -186,10 +189,10 @@ def _export(parser: ArgumentParser) -> None:
     add, formats = parser.add_argument, ["bin", "llama2c-v0", "llama2c-v1", "llama2c-v2", "gguf", "hf"]
     add("output", metavar="OUTPUT")
     _template(parser)
-    add("--dtype", type=str.lower, choices=["f32", "f16", "bf16", "q8_0", "q4_0"], help="default: as stored")
+    add("--dtype", type=str.lower, choices=DTYPES, help="default: as a GGUF output's name says, or as stored")
     add("--format", type=str.lower, choices=formats, help="default: gguf for a .gguf name, else bin")
     add("--force", action="store_true", help="replace a different file of that name")
-    summary = "take minutes to make q4_0 more accurate, on text that the model writes or on this"
+    summary = "take minutes to make four to six bits more accurate, on text that the model writes or on this"
     add("--calibrate", nargs="?", const=True, default=False, metavar="TEXT_FILE", help=summary)
     add("-s", "--seed", type=int, default=0, metavar="N", help="of the text that it writes; default: 0")
 

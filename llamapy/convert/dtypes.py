@@ -10,29 +10,37 @@ from ..backends.cpu.native import load_libraries
 from ..errors import Error
 from ..formats.checkpoint import Checkpoint, StoredTensor
 from ..formats.diagnose import about
-from ..formats.naming import HUGGING_FACE
+from ..formats.naming import HUGGING_FACE, fused_in_gguf
 from ..formats.targets import TARGETS
 from ..progress import megabytes, notice
-from ..quant.formats import BF16, BLOCK, F16, F32, FORMATS, MXFP4, Q4_0, Q8_0, Format
+from ..quant.formats import BF16, BLOCK, F16, F32, MXFP4, Q4_0, Q8_0, Format
+from ..quant.recipes import MIXES, fitting, matrix_format
 from ..quant.tiles import Matrix, tile
 from ..system.files import checksum_fits
+from .rounding import NOT_STORABLE, round_rows
+
+QUICK = Q8_0, Q4_0  # these have kernels of their own
 
 
-def choose_formats(source: Checkpoint, dtype: str | None, target: str = "bin") -> dict[str, Format]:
-    """A format for each tensor: `dtype`, or as stored, or wider where the target cannot hold that."""
-    holds = TARGETS[target].holds
-    # Four bits cost most in the classifier, whose errors no later layer evens out.
-    classifier = "token_embedding" if source.config.tied_classifier else "classifier"
-    formats, growth = {}, Counter[tuple[Format, Format]]()
+def choose_formats(
+    source: Checkpoint, dtype: str | None, target: str = "bin", calibrated: bool = False
+) -> dict[str, Format]:
+    """A format for each tensor: by `dtype`, or as stored, or wider where the target cannot hold that."""
+    holds, formats, growth = TARGETS[target].holds, {}, Counter[tuple[Format, Format]]()
+    leaders = {name: x[-1] for x in fused_in_gguf(source.config) for name in x} if dtype in MIXES else {}
     for name, tensor in source.tensors.items():
-        wanted = FORMATS[dtype] if dtype else tensor.format
-        wanted = Q8_0 if dtype == Q4_0.name and name == classifier else wanted
+        wanted = (
+            matrix_format(dtype, leaders.get(name, name), source.config, calibrated)
+            if dtype
+            else tensor.format
+        )
+        wanted = fitting(wanted, tensor.columns)
         wanted = MXFP4 if tensor.format is MXFP4 and wanted.quantized else wanted  # it was trained that way
         # A router is small, and a small error in it picks another expert.
         formats[name] = format = F32 if len(tensor.shape) == 1 or name.endswith(".router") else wanted
         if not holds(format, tensor.columns):
             # f16 errs far less than quantising does, but only f32 keeps every value as it is stored.
-            narrow = (dtype or target == "bin") and holds(F16, tensor.columns)
+            narrow = dtype and holds(F16, tensor.columns)
             wider = F16 if narrow else F32
             if format is MXFP4 and holds(BF16, tensor.columns):  # bf16 has each of its values
                 wider = BF16
@@ -41,9 +49,10 @@ def choose_formats(source: Checkpoint, dtype: str | None, target: str = "bin") -
                 extra = wider.row_bytes(tensor.columns) - format.row_bytes(tensor.columns)
                 growth[format, wider] += tensor.rows * extra
     for (format, wider), size in growth.items():
-        cause = "have no kernel" if target == "bin" else f"do not fit the {target} format"
-        cost = f"{megabytes(size)} more {'memory' if target == 'bin' else 'on disk'}"
-        notice(f"{format.name} weights that {cause} are widened to {wider.name}: {cost}")
+        cost = f"{megabytes(size)} more on disk"
+        notice(
+            f"{format.name} weights that do not fit the {target} format are widened to {wider.name}: {cost}"
+        )
     return formats
 
 
@@ -64,7 +73,9 @@ def converted(source: Checkpoint, formats: dict[str, Format]) -> Checkpoint:
     for name, tensor in source.tensors.items():
         format, kept = formats[name], formats[name] is tensor.format
         if format.quantized and not kept:
-            load_libraries("quantize")  # here, where Ctrl-C can reach the compiler
+            load_libraries(
+                "quantize" if format in QUICK else "rounding"
+            )  # here, where Ctrl-C can reach the compiler
         with about(source.files[0]):
             if _all_zeros(tensor) and not HUGGING_FACE.key(name, source.config.family).endswith(
                 ("bias", "sinks")
@@ -90,6 +101,8 @@ def encode(values: np.ndarray, format: Format) -> np.ndarray:
         if values.shape[1] % BLOCK:
             values = np.pad(values, [(0, 0), (0, -values.shape[1] % BLOCK)])
         values = np.ascontiguousarray(values, np.float32)
+        if format not in QUICK:
+            return round_rows(values, format)
         rows = np.empty((len(values), format.row_bytes(values.shape[1])), np.uint8)
         kernels = load_libraries("quantize")["quantize"]
         fits = kernels.call(f"quantize_{format.name}", rows, values, values.size)
@@ -98,7 +111,7 @@ def encode(values: np.ndarray, format: Format) -> np.ndarray:
             rows = np.ascontiguousarray(values, _float_type(format))
             fits = bool(np.isfinite(rows).all())
     if not fits:
-        raise Error("it holds NaN, infinity, or a value too large for the format")
+        raise Error(NOT_STORABLE)
     return rows.view(np.uint8)
 
 

@@ -145,6 +145,11 @@ class Place:
         return self.interleaves and floats and len(self._matrices[0]) == 3
 
 
+def fused_in_gguf(config: Config) -> list[list[str]]:
+    """The names of all tensors. Those that GGUF keeps as one, and so in one format, are listed together."""
+    return [list(place.parts) for place in Naming("gguf", half_split=False)._places(config)]
+
+
 def _unused(config: Config, places: list[Place]) -> Iterator[str]:
     """A layer that reads another's cache may still have the weights to fill one of its own."""
     queries = (name for place in places for name in place.parts if name.endswith(".wq"))

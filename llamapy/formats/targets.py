@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import Error
-from ..quant.formats import F32, FORMATS, Format
+from ..quant.formats import F32, Format
+from ..quant.recipes import DTYPES
 from ..system.files import Part
 from . import bin, llama2c_writer
 from .checkpoint import Checkpoint
@@ -43,9 +44,8 @@ def _llama2c(version: int, source: Checkpoint, output: Path) -> Files:
     return {output: model, output.with_name("tokenizer.bin"): [Part.of(tokenizer)]}
 
 
-DTYPES = "f32", "f16", "bf16", "q8_0", "q4_0"
 TARGETS = {
-    "bin": Target(DTYPES, lambda format, _: format.name in FORMATS, _bin),
+    "bin": Target(DTYPES, lambda format, _: True, _bin),
     "gguf": Target(
         DTYPES, lambda format, columns: not format.quantized or columns % format.columns == 0, _gguf
     ),

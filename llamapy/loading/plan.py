@@ -10,6 +10,7 @@ from ..formats.checkpoint import Checkpoint
 from ..formats.hub.needs import Needs
 from ..formats.locate import PathLike, open_checkpoint, open_draft
 from ..progress import Progress
+from ..quant.recipes import QUANTIZED_DTYPES
 from .devices import DeviceChoice, divide_memory, host_share, open_device
 from .resources import Footprint, at_context, choose_context, choose_threads
 
@@ -50,8 +51,8 @@ def plan_load(
     chat_template: str | None = None,
     **options: Any,  # the others of `LoadPlan`
 ) -> LoadPlan:
-    if options["quantize"] not in (None, "q8_0", "q4_0"):
-        raise Error(f"quantize is {options['quantize']!r}, but must be 'q8_0' or 'q4_0'")
+    if options["quantize"] not in (None, *QUANTIZED_DTYPES):
+        raise Error(f"quantize is {options['quantize']!r}, but must be one of {', '.join(QUANTIZED_DTYPES)}")
     if draft is not None and options["speculate"] not in (None, True):
         raise Error("a draft model is only used to speculate, which is turned off")
     template, chosen = chat_template and template_text(chat_template), open_device(device, gpu_layers)

@@ -4,7 +4,7 @@ import gguf
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
-from support import normal, random_matrix
+from support import normal, random_matrix, set_scales
 
 from llamapy import Error
 from llamapy.backends import reference
@@ -66,8 +66,7 @@ def test_matmul_and_embed_at_any_shape(instruction_set, name):
 def test_extreme_codes_do_not_saturate(instruction_set, name):
     format = FORMATS[name]
     stored = np.repeat(np.uint8([0, 0x7F, 0x80, 0xFF]), 8 * format.row_bytes(256)).reshape(32, -1)
-    for field in {"scale", "minimum"} & set(format.row.names):
-        stored.view(format.row)[field] = np.float16(1).view(np.uint16)
+    set_scales(stored, format, lambda shape: 1)
     if name == "mxfp4":
         stored.view(format.row)["exponent"] = 128
     weight = Matrix(format, (32, 256), tile(format, stored))

@@ -24,7 +24,6 @@ ACTIVATION_SCALE, ACTIVATION_TERMS = 8, 9  # see `activation_words`
 SPAN = 16  # the most tokens of one sequence that one attention job takes
 SEGMENT = 256  # attention takes the context in segments of this many slots
 MAX_QUERIES = 8  # in a register tile of attention, on any CPU
-FEEDBACK_TRIALS = 128  # scales that calibration tries on each block
 MAX_HALF = 65504.0
 MAX_CACHED = {"f32": 3.4e38, "f16": MAX_HALF, "bf16": 65280.0}  # sessions save bf16 as f16
 DIGITS = 256  # the base of the sampler's radix sort
@@ -62,6 +61,34 @@ class ExpertProducts(NamedTuple):
     jobs: int
 
 
+class Levels(NamedTuple):
+    """What a format's weights can be, for `round_runs`."""
+
+    run: int
+    zero_point: int
+    is_iq4: int  # if not, every whole number in the range is a level
+    lowest: float
+    highest: float
+    lowest_factor: float
+    highest_factor: float  # 0 if each run's scale is a half of its own
+
+
+class Trials(NamedTuple):
+    pairs: Floats  # (length, 2), from `quant/scales.py`
+    length: int
+    emphasis: float  # added to the cost of the run's largest weight, and less to the others'
+
+
+class Feedback(NamedTuple):
+    """A run's columns are rounded in `order`. The j-th aims at its weight, plus shares[j, i] times the error
+    of each i-th before it. Missing that aim costs costs[j] times the square."""
+
+    order: Ints  # (run,)
+    costs: Floats  # (run,)
+    shares: Floats  # (run, run)
+    is_used: int  # 0 if all shares are
+
+
 class PlainInt4(NamedTuple):
     """Weights row by row, for the ladder's scalar rungs."""
 
@@ -77,8 +104,8 @@ class PlainInt8(NamedTuple):
 
 
 def matmul_scratch(columns: int) -> int:
-    """Floats that a thread needs in `matmul`: an unpacked tile has up to ten words for 32 weights."""
-    return 10 * padded(columns)
+    """Floats that a thread needs in `matmul`: an unpacked tile has up to 12 words for 32 weights."""
+    return 12 * padded(columns)
 
 
 class Step(NamedTuple):

@@ -4,15 +4,12 @@ import math
 import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from ...errors import Error
 from ...families import FAMILIES, Family, gguf_family
-from ...quant.formats import BF16, F16, F32, MXFP4, Q4_0, Q4_1, Q4_K, Q5_0, Q5_1, Q5_K, Q6_K, Q8_0, Format
+from ...quant.formats import FORMATS, Format
 from ...system.nesting import parse_json
 from ...tokenizer import Tokenizer
 from ..checkpoint import Checkpoint, StoredTensor, Tensors, tied_if_equal
@@ -21,9 +18,7 @@ from . import header, settings, vocabulary
 
 SHARD = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
 TEMPLATE, METADATA = "tokenizer.chat_template", "llamapy.metadata"
-# The types that have kernels, so that reading them does not import the `gguf` package.
-_TYPES = {0: F32, 1: F16, 2: Q4_0, 3: Q4_1, 6: Q5_0, 7: Q5_1, 8: Q8_0, 12: Q4_K, 13: Q5_K, 14: Q6_K}
-_TYPES |= {30: BF16, 39: MXFP4}
+_TYPES = {format.number: format for format in FORMATS.values()}
 
 
 def read(path: Path, other_tokenizer: Callable[[int], Tokenizer] | None) -> Checkpoint:
@@ -99,26 +94,14 @@ def _add_tensors(stored: Tensors, file: Path, entries: list[header.TensorEntry])
 
 
 def format_of(tensor: header.TensorEntry) -> Format:
-    try:
-        return _TYPES.get(tensor.type) or _rare_format(tensor.type)
-    except Error as error:
-        raise Error(f"the tensor {tensor.name!r} is {error}") from None
+    if tensor.type not in _TYPES:
+        from gguf import GGMLQuantizationType
 
-
-@cache
-def _rare_format(number: int) -> Format:
-    """One that has no kernel, but that the `gguf` package can decode."""
-    import gguf
-
-    decodable = {}
-    for kind, (columns, size) in gguf.GGML_QUANT_SIZES.items():
-        with suppress(NotImplementedError):
-            gguf.dequantize(np.zeros((1, size), np.uint8), kind)
-            decodable[kind] = Format(kind.name.lower(), (("codes", np.uint8, size),), columns)
-    if number not in decodable:
-        name = next((kind.name for kind in gguf.GGMLQuantizationType if kind == number), f"of type {number}")
-        raise Error(f"{name}; {', '.join(kind.name for kind in decodable)} are supported")
-    return decodable[gguf.GGMLQuantizationType(number)]
+        name = next((x.name for x in GGMLQuantizationType if x == tensor.type), f"of type {tensor.type}")
+        raise Error(
+            f"the tensor {tensor.name!r} is {name}; {', '.join(map(str.upper, FORMATS))} are supported"
+        )
+    return _TYPES[tensor.type]
 
 
 def _metadata(keys: dict[str, Any]) -> dict[str, Any]:

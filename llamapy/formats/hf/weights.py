@@ -16,7 +16,7 @@ from ..diagnose import about, check_present, read_head, read_json
 
 # In order of preference; each is whole, or in shards with an index.
 WEIGHT_FILES = "model.safetensors", "pytorch_model.bin"
-_BYTES = Format("u8", (("values", np.uint8, BLOCK),))
+_BYTES = Format("u8", 24, (("values", np.uint8, BLOCK),))
 _FORMATS = {"F32": F32, "F16": F16, "BF16": BF16}
 _PACKED = "_blocks", "_scales"  # the two tensors of bytes that hold an MXFP4 matrix
 _TEXT_MODEL = re.compile(

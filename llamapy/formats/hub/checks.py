@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ...errors import Error
 from ...families.assembly import tensor_shapes
-from ...quant.formats import FORMATS
+from ...quant.recipes import usual_format
 from ..diagnose import read_json
 from ..gguf import header, reader, vocabulary
 from ..hf.settings import read_config
@@ -29,8 +29,7 @@ def check_gguf(found: header.Header, weight_bytes: int, needs: Needs) -> None:
     """By the header of its first file."""
     reader.family_of(found.keys)
     for tensor in found.tensors:
-        if (format := reader.format_of(tensor)).name not in FORMATS:  # it has no kernel, and becomes f16
-            weight_bytes += 2 * math.prod(tensor.shape) - format.row_bytes(math.prod(tensor.shape))
+        reader.format_of(tensor)
     if needs.tokenizer:
         vocabulary.read_tokenizer(found.keys)
     check_size(weight_bytes, sum(math.prod(tensor.shape) for tensor in found.tensors), needs)
@@ -40,7 +39,7 @@ def check_size(weight_bytes: int, parameters: int, needs: Needs) -> None:
     """`parameters` may be too few, if they are not all known."""
 
     def size(quantize: str | None) -> int:
-        return FORMATS[quantize].row_bytes(parameters) if quantize else weight_bytes
+        return usual_format(quantize).row_bytes(parameters) if quantize else weight_bytes
 
     if needs.memory and size(needs.quantize) > needs.memory:
         fitting = [name for name in ("q8_0", "q4_0") if 0 < size(name) < needs.memory * 0.9]

@@ -1,13 +1,14 @@
 """The innermost step of a matrix product: 32 columns of a tile, times those of a few tokens.
 
 That is one block, or one `part` of the K formats' wider blocks. A `run` is the columns under one scale,
-which are a whole part in every format but q6_k.
+which are a whole part or half of one.
 """
 
 from collections.abc import Callable
 
 from ....quant.formats import BF16, BLOCK, Format
 from ..abi import ACTIVATION_SCALE, ACTIVATION_TERMS, Bytes, Floats
+from .fields import words
 from .language import as_words, inline
 from .simd import (
     DOT_ADDS_PAIRS_FIRST,
@@ -28,7 +29,7 @@ from .simd import (
     to_float,
     zeros,
 )
-from .unpack import FLOATS, unpacker, words
+from .unpack import FLOATS, unpacker
 
 
 def takes_narrowed(format: Format) -> bool:
@@ -106,11 +107,11 @@ def quantized_block(format: Format, streams: bool) -> tuple[Callable[..., Vector
                     sums = dot(four, x_four, sums)
             scales = scale(block, part * runs + run, row, lanes)
             total = fma(to_float(sums), scales * x_scales, total)
+            if not zero_point:
+                x_sums = load(x + ACTIVATION_TERMS + run, 1, tokens, stride)
+                total = fma(minimum(block, part * runs + run, row, lanes), x_sums, total)
         fetch_ahead(fetching + 8 * step_bytes, part_bytes - 8 * step_bytes, tokens == 1)
-        if zero_point:
-            return total
-        x_sums = load(x + ACTIVATION_TERMS, 1, tokens, stride)
-        return fma(minimum(block, part, row, lanes), x_sums, total)
+        return total
 
     @inline
     def decode(out: Floats, block: Bytes, part: int, which_row: int) -> None:

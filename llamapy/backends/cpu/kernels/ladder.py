@@ -8,9 +8,9 @@ from numba import float32, int32
 
 from ....quant.formats import BLOCK, Q4_0
 from ..abi import ACTIVATION_SCALE, ACTIVATION_TERMS, Job, PlainInt4, PlainInt8, Rows, Tiles, activation_words
+from .fields import NIBBLES, halves, words
 from .language import as_words, inline, row
 from .simd import dot_unsigned, float_bits, fma, load, store, to_float, zeros
-from .unpack import NIBBLES, halves, words
 
 HALF = BLOCK // 2  # a block's bytes: byte i has column i in its low four bits, and column i + 16 above
 BLOCK_BYTES, X_WORDS = Q4_0.block.itemsize, activation_words(BLOCK)

@@ -6,7 +6,7 @@ from types import ModuleType
 from typing import Any
 
 from ....quant.formats import FORMATS
-from . import bandwidth, experts, extended, ladder, operators, quantize, sampling, threads, weights
+from . import bandwidth, experts, extended, ladder, operators, quantize, rounding, sampling, threads, weights
 from .attention import attention_kernels
 from .matmul import matmul_kernels
 
@@ -29,8 +29,8 @@ def entry_points(library: str) -> list[Callable[..., Any]]:
             return [threads.lead, threads.follow]
         case ["quantize"]:
             return [weights.quantize_q8_0, weights.quantize_q4_0]
-        case ["calibrate"]:
-            return [weights.round_with_feedback]
+        case ["rounding"]:
+            return [rounding.round_runs]
         case ["bandwidth"]:
             return [bandwidth.read_rows]
         case ["ladder", "scalar"]:

@@ -98,9 +98,9 @@ def tile_unpacker(format: Format) -> Callable[..., None]:
                 store(as_words(plain) + i * BLOCK, codes(block, part * 8 + i, 0, BLOCK))
             for run in range(runs):
                 store(plain + (8 + run) * BLOCK, scale(block, part * runs + run, 0, BLOCK))
-            if has_minimum:
-                store(plain + 9 * BLOCK, minimum(block, part, 0, BLOCK))
-            plain += (8 + runs + has_minimum) * BLOCK
+                if has_minimum:
+                    store(plain + (8 + runs + run) * BLOCK, minimum(block, part * runs + run, 0, BLOCK))
+            plain += (8 + runs + runs * has_minimum) * BLOCK
 
     return unpack
 

@@ -3,8 +3,8 @@
 from numba import int32
 
 from ....quant.formats import BLOCK
-from ..abi import ACTIVATION_SCALE, ACTIVATION_TERMS, Job, Rows, activation_words
-from .language import as_bytes, as_words, inline, row
+from ..abi import ACTIVATION_SCALE, ACTIVATION_TERMS, Job, Rows, Words, activation_words
+from .language import as_bytes, as_floats, as_words, inline, row
 from .simd import (
     ROUNDER,
     Vector,
@@ -42,13 +42,19 @@ def quantize_activations(job: Job, out: Rows, x: Rows, zero_point: int, run: int
             store(as_bytes(block), float_bits(rounded))
             store(block + ACTIVATION_SCALE, scale)
             total = sum_lanes(rounded - ROUNDER)
-            terms[0] = int32(scalar(total)) * -zero_point
-            if zero_point == 0:
-                store(block + ACTIVATION_TERMS, total * scale)
-            elif run < BLOCK:
-                second_half = fma(load(source + 16, 16), 127.0 / largest, ROUNDER) - ROUNDER
-                terms[1] = int32(scalar(sum_lanes(second_half))) * -zero_point
-                terms[0] -= terms[1]
+            if run < BLOCK:
+                second_half = sum_lanes(fma(load(source + 16, 16), 127.0 / largest, ROUNDER) - ROUNDER)
+                _store_term(terms + 1, second_half, scale, zero_point)
+                total = total - second_half
+            _store_term(terms, total, scale, zero_point)
+
+
+@inline
+def _store_term(term: Words, total: Vector, scale: Vector, zero_point: int) -> None:
+    if zero_point:
+        term[0] = int32(scalar(total)) * -zero_point
+    else:
+        store(as_floats(term), total * scale)
 
 
 def narrow_activations(job: Job, out: Rows, x: Rows) -> None:

@@ -232,6 +232,10 @@ def _add(b: ir.IRBuilder, x: ir.Value, y: ir.Value) -> ir.Value:
     return b.fadd(x, y) if x.type == _FLOATS else b.add(x, y)
 
 
+def _multiply(b: ir.IRBuilder, x: ir.Value, y: ir.Value) -> ir.Value:
+    return b.fmul(x, y) if x.type == _FLOATS else b.mul(x, y)
+
+
 def _negative(b: ir.IRBuilder, x: ir.Value) -> ir.Value:
     return b.fsub(_all(_FLOATS, -0.0), x) if x.type == _FLOATS else b.neg(x)
 
@@ -247,7 +251,7 @@ def _maximum(b: ir.IRBuilder, x: ir.Value, y: ir.Value) -> ir.Value:
 for _operator, _instruction in {
     operator.add: _add,
     operator.sub: ir.IRBuilder.fsub,
-    operator.mul: ir.IRBuilder.fmul,
+    operator.mul: _multiply,
     operator.truediv: ir.IRBuilder.fdiv,
     operator.and_: ir.IRBuilder.and_,
     operator.or_: ir.IRBuilder.or_,
@@ -266,6 +270,9 @@ to_float = primitive(_broadcasting(lambda b, x: b.sitofp(x, _FLOATS), types.floa
 to_integer = primitive(_broadcasting(lambda b, x: b.fptosi(x, _INTS), types.int32))  # towards zero
 float_bits = primitive(_broadcasting(lambda b, x: b.bitcast(x, _INTS), types.int32))
 from_bits = primitive(_broadcasting(lambda b, x: b.bitcast(x, _FLOATS), types.float32))
+from_half_bits = primitive(
+    _broadcasting(lambda b, x: _from_halves(b, b.trunc(x, ir.VectorType(I16, _WIDTH))), types.float32)
+)
 sqrt = _elementwise(lambda b, x: call_llvm(b, f"llvm.sqrt.v{_WIDTH}f32", _FLOATS, x))
 
 
@@ -349,6 +356,29 @@ def look_up(table: list[int]) -> Callable[..., Any]:
         return b.bitcast(found, _INTS)
 
     return _elementwise(shuffle)
+
+
+def gather_from(table: list[int]) -> Callable[..., Any]:
+    """An operation that replaces each lane with that entry of the table."""
+    kind = ir.ArrayType(I32, len(table))
+
+    def gather(b: ir.IRBuilder, indices: ir.Value) -> ir.Value:
+        name = f"table_{hash(tuple(table))}"
+        entries = b.module.globals.get(name) or cgutils.global_constant(b.module, name, kind(table))
+        if _WIDTH == 8:  # left to itself, LLVM would load the lanes one by one
+            arguments = _all(_INTS, 0), b.bitcast(entries, I8.as_pointer()), indices, _all(_INTS, -1), I8(4)
+            return call_llvm(b, "llvm.x86.avx2.gather.d.d.256", _INTS, *arguments)
+        if _WIDTH == 16:
+            every_lane = _all(ir.VectorType(ir.IntType(1), _WIDTH), 1)
+            arguments = _all(_INTS, 0), b.bitcast(entries, I8.as_pointer()), indices, every_lane, I32(4)
+            return call_llvm(b, "llvm.x86.avx512.mask.gather.dpi.512", _INTS, *arguments)
+        found = indices
+        for lane in map(I32, range(_WIDTH)):
+            entry = b.load(b.gep(entries, [I32(0), b.extract_element(indices, lane)]))
+            found = b.insert_element(found, entry, lane)
+        return found
+
+    return _elementwise(gather)
 
 
 def _in_order(b: ir.IRBuilder, value: ir.Value) -> ir.Value:

@@ -3,31 +3,17 @@
 Every function here gives a (1, lanes) vector, with one lane for each of the rows from `row` on.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
-from ....quant.formats import BLOCK, FP4_NUMBERS, MXFP4, Format
+from ....quant.formats import BLOCK, GRID_FORMATS, Format
 from ..abi import Bytes
-from .language import as_floats, as_halves, as_words, inline
-from .simd import Vector, from_bits, load, look_up, to_float
-
-NIBBLES = 0x0F0F0F0F
-FIFTH_BITS = 0x10101010
-fp4_codes = look_up([number + MXFP4.zero_point for number in FP4_NUMBERS])
-
-
-@inline
-def words(field: Bytes, index: int, row: int, lanes: int) -> Vector:
-    return load(as_words(field) + index * BLOCK + row, lanes)
-
-
-@inline
-def halves(field: Bytes, index: int, row: int, lanes: int) -> Vector:
-    return load(as_halves(field) + index * BLOCK + row, lanes)
-
+from .fields import FIFTH_BITS, NIBBLES, Unpacker, halves, level_codes, offsets, words
+from .language import as_floats, inline
+from .simd import Vector, from_bits, from_half_bits, load, where_less
+from .unpack_grids import grid_unpacker
+from .unpack_wide import wide_unpacker
 
 # A float format gives columns 2i and 2i + 1.
 
@@ -52,26 +38,19 @@ def bf16(block: Bytes, i: int, row: int, lanes: int) -> tuple[Vector, Vector]:
 FLOATS = {"f32": f32, "f16": f16, "bf16": bf16}
 
 
-class Unpacker(NamedTuple):
-    """A quantised format. Each function takes (block, index, row, lanes)."""
-
-    codes: Callable[..., Vector]  # of the four columns from 4 * index on, a byte each
-    scale: Callable[..., Vector]  # of the run with that index
-    minimum: Callable[..., Vector]  # likewise; only for formats without a zero point
-
-
 def plain_form(format: Format) -> Format:
     """What a tile is unpacked to when many tokens will read it: codes as bytes, and scales as floats."""
-    fields = ("codes", np.uint32, 8), ("scale", np.float32, BLOCK // format.run), ("minimum", np.float32, 1)
+    runs = BLOCK // format.run
+    fields = ("codes", np.uint32, 8), ("scale", np.float32, runs), ("minimum", np.float32, runs)
     return replace(format, name="plain", fields=fields[: 2 if format.zero_point else 3], columns=BLOCK)
 
 
 def unpacker(format: Format) -> Unpacker:
-    offsets = {name: field[1] for name, field in (format.block.fields or {}).items()}
-    scale_at, minimum_at, factors_at, fifth_bits_at, high_bits_at, exponent_at = (
-        offsets.get(name, 0)
-        for name in ("scale", "minimum", "factors", "fifth_bits", "high_bits", "exponent")
-    )
+    if format.columns == 256:
+        return grid_unpacker(format) if format in GRID_FORMATS else wide_unpacker(format)
+    names = "scale", "minimum", "factors", "fifth_bits", "exponent"
+    scale_at, minimum_at, factors_at, fifth_bits_at, exponent_at = offsets(format, *names)
+    levels = level_codes(format)
 
     @inline
     def scale(block: Bytes, run: int, row: int, lanes: int) -> Vector:
@@ -87,7 +66,7 @@ def unpacker(format: Format) -> Unpacker:
 
     @inline
     def plain_minimum(block: Bytes, run: int, row: int, lanes: int) -> Vector:
-        return from_bits(words(block + minimum_at, 0, row, lanes))
+        return from_bits(words(block + minimum_at, run, row, lanes))
 
     @inline
     def q4(block: Bytes, i: int, row: int, lanes: int) -> Vector:
@@ -101,52 +80,23 @@ def unpacker(format: Format) -> Unpacker:
         return q4(block, i, row, lanes) | (lined_up & FIFTH_BITS)
 
     @inline
-    def q4_k(block: Bytes, i: int, row: int, lanes: int) -> Vector:
-        """Of every 64 columns, the low nibbles are the first 32."""
-        return (words(block, i // 16 * 8 + i % 8, row, lanes) >> (i // 8 % 2 * 4)) & NIBBLES
-
-    @inline
-    def q5_k(block: Bytes, i: int, row: int, lanes: int) -> Vector:
-        """Each byte of the high bits has one bit for each of the eight runs."""
-        bits = words(block + high_bits_at, i % 8, row, lanes) >> (i // 8)
-        return q4_k(block, i, row, lanes) | ((bits << 4) & FIFTH_BITS)
-
-    @inline
-    def q6_k(block: Bytes, i: int, row: int, lanes: int) -> Vector:
-        """Of every 128 columns, the low nibbles are the first 64, and a byte of high bits serves four."""
-        low = words(block, i // 32 * 16 + i % 16, row, lanes) >> (i // 16 % 2 * 4)
-        high = words(block + high_bits_at, i // 32 * 8 + i % 8, row, lanes) >> (i // 8 % 4 * 2)
-        return (low & NIBBLES) | ((high << 4) & 0x30303030)
-
-    @inline
-    def six_bit_factor(block: Bytes, word: int, run: int, row: int, lanes: int) -> Vector:
-        """Word 0 is for scales and 1 for minimums. The first four runs have a byte's low six bits each.
-        The others have those bytes' top two bits, above a nibble of word 2."""
-        byte = words(block + factors_at, word, row, lanes) >> (run % 4 * 8)
-        nibble = words(block + factors_at, 2, row, lanes) >> (run % 4 * 8 + word * 4)
-        late = -(run // 4)  # all ones or none: around a branch, the compiler would spill the sums
-        return to_float((byte & (63 & ~late)) | (nibble & (15 & late)) | ((byte >> 2) & (48 & late)))
-
-    @inline
-    def k_scale(block: Bytes, run: int, row: int, lanes: int) -> Vector:
-        return scale(block, run, row, lanes) * six_bit_factor(block, 0, run, row, lanes)
-
-    @inline
-    def k_minimum(block: Bytes, run: int, row: int, lanes: int) -> Vector:
-        return minimum(block, run, row, lanes) * -1.0 * six_bit_factor(block, 1, run, row, lanes)
-
-    @inline
-    def q6_k_scale(block: Bytes, run: int, row: int, lanes: int) -> Vector:
-        byte = (words(block + factors_at, run // 4, row, lanes) >> (run % 4 * 8)) & 255
-        return scale(block, run, row, lanes) * (to_float(byte ^ 128) - 128.0)  # the factor is signed
-
-    @inline
-    def mxfp4(block: Bytes, i: int, row: int, lanes: int) -> Vector:
-        return fp4_codes(q4(block, i, row, lanes))
+    def q4_levels(block: Bytes, i: int, row: int, lanes: int) -> Vector:
+        return levels(q4(block, i, row, lanes))
 
     @inline
     def power_of_two(block: Bytes, run: int, row: int, lanes: int) -> Vector:
         return from_bits(load(block + exponent_at + row, lanes) << 23) * 0.5
+
+    @inline
+    def nvfp4(block: Bytes, i: int, row: int, lanes: int) -> Vector:
+        """Of every 16 columns, the low nibbles are the first eight."""
+        return levels((words(block, i // 4 * 2 + i % 2, row, lanes) >> (i // 2 % 2 * 4)) & NIBBLES)
+
+    @inline
+    def fp8_scale(block: Bytes, run: int, row: int, lanes: int) -> Vector:
+        """Four bits of exponent and three of fraction, which fit inside a half. The byte 127 means 0."""
+        byte = (words(block + factors_at, 0, row, lanes) >> (run * 8)) & 255
+        return from_half_bits(where_less(byte ^ 127, 1, 0, byte & 127) << 7) * 128.0
 
     return {
         "plain": Unpacker(words, plain_scale, plain_minimum),
@@ -155,8 +105,7 @@ def unpacker(format: Format) -> Unpacker:
         "q4_1": Unpacker(q4, scale, minimum),
         "q5_0": Unpacker(q5, scale, minimum),
         "q5_1": Unpacker(q5, scale, minimum),
-        "q4_k": Unpacker(q4_k, k_scale, k_minimum),
-        "q5_k": Unpacker(q5_k, k_scale, k_minimum),
-        "q6_k": Unpacker(q6_k, q6_k_scale, minimum),
-        "mxfp4": Unpacker(mxfp4, power_of_two, minimum),
+        "iq4_nl": Unpacker(q4_levels, scale, minimum),
+        "mxfp4": Unpacker(q4_levels, power_of_two, minimum),
+        "nvfp4": Unpacker(nvfp4, fp8_scale, minimum),
     }[format.name]

@@ -1,18 +1,18 @@
-"""Rounding weights to GGUF's blocks. Each kernel tells whether the format could hold them.
+"""Rounding weights to q8_0 and q4_0, several times as fast as `rounding.py` could.
 
-With four bits, the choice of a block's scale matters. So several are tried at once, one in each lane.
+Each kernel tells whether the format could hold them. With four bits, the choice of a block's scale matters.
+So several are tried at once, one in each lane.
 """
 
 from numba import float32
 
 from ....quant.formats import BLOCK
-from ..abi import FEEDBACK_TRIALS, MAX_HALF, Bytes, Floats, Ints
+from ..abi import MAX_HALF, Bytes, Floats
 from .language import as_halves, inline
 from .quantize import largest_magnitude
 from .simd import (
     ROUNDER,
     Vector,
-    fma,
     lane_numbers,
     load,
     max_lanes,
@@ -63,43 +63,6 @@ def quantize_q4_0(out: Bytes, weights: Floats, count: int) -> bool:
             matches, squares = matches + counted * weight, squares + counted * codes
         scales = matches / squares
         _store_q4(out, block, _where_largest(matches * scales, scales) * extreme)
-        out += Q4_BYTES
-    return True
-
-
-def round_with_feedback(
-    out: Bytes, weights: Floats, count: int, order: Ints, feedback: Floats, costs: Floats, scratch: Floats
-) -> bool:
-    """q4_0 blocks whose columns are rounded in `order`, so that each can make up for those before it.
-
-    The j-th aims at its weight, plus feedback[j, i] times the error of each i-th before it. Missing that
-    aim costs costs[j] times the square. The scratch has room for (2 * 32 + 1, FEEDBACK_TRIALS).
-    """
-    trials = lane_numbers(FEEDBACK_TRIALS)
-    spread = trials * (8 / 3 / FEEDBACK_TRIALS)
-    reaches = where_less(spread, 2.0, -7.0 - spread, spread * 3.0)  # a quarter try the short side, 6 to 8
-    errors, aims = scratch, scratch + BLOCK * FEEDBACK_TRIALS
-    chosen = aims + BLOCK * FEEDBACK_TRIALS
-    for start in range(0, count, BLOCK):
-        block = weights + start
-        extreme = _extreme(block)
-        if not abs(extreme) <= LARGEST_Q4:
-            return False
-        scales, inverses, cost = extreme / reaches, reaches * _inverse(extreme), zeros(1, FEEDBACK_TRIALS)
-        for j in range(BLOCK):
-            weight = load(block + order[j], 1)
-            aim = zeros(1, FEEDBACK_TRIALS) + weight
-            for i in range(j):
-                aim = fma(load(errors + i * FEEDBACK_TRIALS, FEEDBACK_TRIALS), feedback[j * BLOCK + i], aim)
-            rounded = _nearest_code(aim * inverses) * scales
-            cost = fma((aim - rounded) * (aim - rounded), costs[j], cost)
-            store(errors + j * FEEDBACK_TRIALS, weight - rounded)
-            store(aims + j * FEEDBACK_TRIALS, aim)
-        best = int(scalar(_where_largest(0.0 - cost, trials)))
-        for j in range(BLOCK):
-            chosen[order[j]] = aims[j * FEEDBACK_TRIALS + best]
-        store(errors, scales)  # to get at one lane
-        _store_q4(out, chosen, load(errors + best, 1))
         out += Q4_BYTES
     return True
 

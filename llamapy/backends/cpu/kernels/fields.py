@@ -1,0 +1,48 @@
+"""Reading a block's fields. Each function gives a (1, lanes) vector: a lane for each row from `row` on."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ....quant.formats import BLOCK, Format
+from ..abi import Bytes
+from .language import as_halves, as_words, inline
+from .simd import Vector, load, look_up
+
+NIBBLES = 0x0F0F0F0F
+FIFTH_BITS = 0x10101010
+
+
+class Unpacker(NamedTuple):
+    """A quantised format. Each function takes (block, index, row, lanes)."""
+
+    codes: Callable[..., Vector]  # of the four columns from 4 * index on, a byte each
+    scale: Callable[..., Vector]  # of the run with that index
+    minimum: Callable[..., Vector]  # likewise; only for formats without a zero point
+
+
+def offsets(format: Format, *names: str) -> list[int]:
+    """Where those fields start in a block, if it has them."""
+    found = defaultdict(int, {name: field[1] for name, field in (format.block.fields or {}).items()})
+    return [found[name] for name in names]
+
+
+def level_codes(format: Format) -> Callable[..., Vector]:
+    """From bytes that number the format's levels, to codes."""
+    return look_up([level + format.zero_point for level in format.levels])
+
+
+@inline
+def words(field: Bytes, index: int, row: int, lanes: int) -> Vector:
+    return load(as_words(field) + index * BLOCK + row, lanes)
+
+
+@inline
+def halves(field: Bytes, index: int, row: int, lanes: int) -> Vector:
+    return load(as_halves(field) + index * BLOCK + row, lanes)
+
+
+@inline
+def from_bit(field: Bytes, bit: int, row: int, lanes: int) -> Vector:
+    """The word that has that bit of the field, shifted so that it comes lowest."""
+    return words(field, bit // 32, row, lanes) >> (bit % 32)
