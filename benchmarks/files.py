@@ -1,8 +1,11 @@
 """The models that are timed, made on first use."""
 
+import shutil
 import struct
+import subprocess
 from collections.abc import Callable
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from . import engines
 from .turns import new_process
@@ -34,6 +37,12 @@ class Files:
             return self.made(f"{size}-{kind}.gguf", _export, size, "gguf", kind.lower())
         return self.made(f"{size}-{kind}.gguf", engines.quantize, self.gguf(size, "BF16"), kind)
 
+    def weighted(self, size: str, kind: str) -> Path:
+        """From `llama-quantize`, with an importance matrix."""
+        importance = self.made(f"{size}-importance.gguf", _importance, size, self.gguf(size, "Q8_0"))
+        arguments = self.gguf(size, "BF16"), kind, "--imatrix", importance
+        return self.made(f"{size}-weighted-{kind}.gguf", llama_quantize, *arguments)
+
     def bin(self, size: str) -> Path:
         return self.made(f"{size}-q8_0.bin", _export, size, "bin", "q8_0")
 
@@ -55,6 +64,27 @@ def _export(path: Path, size: str, format: str, dtype: str) -> None:
     import llamapy
 
     llamapy.export(hub_id(size), path, dtype, format=format, force=True)
+
+
+def llama_quantize(path: Path, source: Path, kind: str, *options: str) -> None:
+    subprocess.run(["llama-quantize", *options, source, path, kind], check=True, capture_output=True)
+
+
+def _importance(path: Path, size: str, model: Path) -> None:
+    """From text that the model writes as it does for calibration, and no less, so only methods differ."""
+    from llamapy.calibration.calibrator import text_count
+    from llamapy.calibration.texts import calibration_texts
+    from llamapy.formats.locate import open_checkpoint
+    from llamapy.progress import no_progress
+
+    source = open_checkpoint(hub_id(size))
+    texts = calibration_texts(source, None, max(text_count(source) // 2, 28), 512, 0, no_progress)
+    with TemporaryDirectory() as folder:
+        text, output = Path(folder, "text"), Path(folder, "importance.gguf")
+        text.write_text("\n".join(map(source.tokenizer.decode, texts)), encoding="utf-8")
+        command = ["llama-imatrix", "-c", "512", "--no-ppl", "-m", str(model)]
+        subprocess.run([*command, "-f", text, "-o", output], check=True, capture_output=True)
+        shutil.move(output, path)
 
 
 def _random_llama2c(path: Path, shape: str) -> None:

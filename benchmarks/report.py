@@ -37,6 +37,8 @@ _PEERS = {
 RATIOS: dict[str, dict[str, tuple[str, ...]]] = {
     "peers": _PEERS,
     "families": _PEERS,
+    "types": _PEERS,
+    "type-costs": {"Ratio": ("llama.cpp",)},
     "avx2": {"Ratio": ("llama.cpp",)},
     "speculation": {"To off": ("speculation off",), "To llama.cpp": ("llama.cpp",)},
     "serving": {"To Python": ("Python API",), "To llama-server": ("llama-server",)},
@@ -83,7 +85,7 @@ def _ratio(result: Result, rivals: tuple[str, ...]) -> str:
         return ""
     if rivals == (LIMIT,):
         return f"{ratio:.0%}"
-    lost = ratio > 1 if result.table in ("costs", "waiting") else ratio < 1
+    lost = ratio > 1 if result.table in ("costs", "type-costs", "waiting") else ratio < 1
     return f"**{ratio:.2f}, behind**" if lost and rivals not in OURSELVES else f"{ratio:.2f}"
 
 

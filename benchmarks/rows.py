@@ -14,7 +14,7 @@ from .files import LLAMA2C_SHAPES, RANDOM, TRAINED, Files
 from .texts import TASKS, chat_rate
 from .turns import Entrant, Row
 
-PARTS = "peers", "families", "avx2", "speculation", "serving", "llama2c", "costs", "contention"
+PARTS = "peers", "families", "types", "avx2", "speculation", "serving", "llama2c", "costs", "contention"
 QUANTIZED = "Q8_0", "Q4_0", "Q4_K_M"
 LIMIT = "memory limit"
 AVX2 = ("NUMBA_CPU_NAME", "haswell"), ("NUMBA_CPU_FEATURES", "+avx2,+fma,+f16c")
@@ -47,6 +47,19 @@ class Rows:
     def _families(self) -> Iterator[Row]:
         for size, kind in product((*TRAINED, *RANDOM), ("Q8_0", "Q4_K_M")):
             yield from self._gguf(size, kind, "families")
+
+    def _types(self) -> Iterator[Row]:
+        for kind in "IQ4_XS", "Q3_K_M", "Q2_K", "IQ3_XXS":
+            path, model = self._files.weighted("1.7B", kind), f"1.7B {kind}"
+            ours, _, with_flash_attention = opens = self._engines(path)
+            prefill, (decode, *others) = (
+                entering(opens, engines.prefill, 256),
+                entering(opens, engines.decode, 1, 8, 24),
+            )
+            yield Row("types", "Prefill, 256 tokens", model, prefill + self._ik(path, 256, 0))
+            yield Row("types", "Decode", model, [decode, self._limit(path), *others, *self._ik(path, 0, 24)])
+            entrants = entering([ours, with_flash_attention], engines.peak_megabytes)
+            yield Row("type-costs", "Peak memory, MB", model, entrants)
 
     def _engines(self, path: Path, openvino: bool = False) -> list[tuple[str, Open]]:
         return [

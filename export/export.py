@@ -29,7 +29,7 @@ if __name__ == "__main__":
         help="llama2.c's, or -1 for Hugging Face; default: llamapy's .bin",
     )
     parser.add_argument(
-        "--dtype", help="f32 (or fp32), f16 (or fp16), bf16, q8_0 or q4_0; default: as stored"
+        "--dtype", help="f32 (or fp32), f16 (or fp16), bf16, q8_0, q4_k_m and so on; default: as stored"
     )
     options, others = parser.parse_known_args()
     if options.version is not None:

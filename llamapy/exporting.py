@@ -16,6 +16,7 @@ from .convert.memory import made_in_order
 from .errors import Error, whole_number
 from .formats.checkpoint import Checkpoint
 from .formats.diagnose import about
+from .formats.gguf.labels import dtype_in_name, labelled
 from .formats.locate import PathLike, open_checkpoint
 from .formats.targets import TARGETS, Files
 from .progress import Progress, no_progress
@@ -47,21 +48,27 @@ def export(
     chat_template: str | None = None,
     progress: Progress = no_progress,
 ) -> Exported:
-    """Write anything that `load` opens in a file format, with its matrices in `dtype` or as stored."""
+    """Write anything that `load` opens in a file format, in `dtype`, as a GGUF's name says, or as stored."""
     path = Path(output).expanduser()
     format = format or ("gguf" if path.suffix.lower() == ".gguf" else "bin")
     if format not in TARGETS:
         raise Error(f"the format {format!r} is unknown; choose from {', '.join(TARGETS)}")
     if dtype not in (None, *(dtypes := TARGETS[format].dtypes)):
         raise Error(f"the {format} format cannot have the dtype {dtype!r}; choose from {', '.join(dtypes)}")
-    _check_calibration(dtype, calibrate, calibration_text, seed)
+    _check_calibration(calibrate, calibration_text, seed)
     template = chat_template and template_text(chat_template)
 
     with Inputs() as inputs, ExitStack() as stack:
         original = open_checkpoint(source, tokenizer, progress).with_template(template)
         if template:
             ChatTemplate(template, original.tokenizer)  # a damaged one must not be stored
+        if format == "gguf" and not dtype:
+            with about(path):
+                dtype = dtype_in_name(path, original)
+        if calibrate and dtype not in ("q4_0", *MIXES):
+            raise Error(f"calibration is for few bits; give --dtype q4_0, {', '.join(MIXES)}")
         model = converted(original, choose_formats(original, dtype, format))
+        model = labelled(model, dtype, Path(source).resolve().name if format == "gguf" else None)
         with about(path):
             files, calibration = TARGETS[format].files(model, path), None
         if dtype and calibrate:  # it takes minutes, so whatever would be refused afterwards is refused first
@@ -81,11 +88,9 @@ def export(
     return exported
 
 
-def _check_calibration(dtype: str | None, calibrate: bool, text: str | None, seed: int) -> None:
+def _check_calibration(calibrate: bool, text: str | None, seed: int) -> None:
     if not isinstance(calibrate, bool) or not isinstance(text, str | None):
         raise Error("calibrate must be True or False, and calibration_text a string: the text itself")
-    if calibrate and dtype not in ("q4_0", *MIXES):
-        raise Error(f"calibration is for few bits; give --dtype q4_0, {', '.join(MIXES)}")
     if (whole_number("the seed", seed, 0) or text is not None) and not calibrate:
         raise Error("a seed or a text is only used to calibrate; give --calibrate")
     if text is not None and not text.strip():

@@ -124,6 +124,7 @@ def few_texts(monkeypatch):
     """To calibrate on."""
     monkeypatch.setattr("llamapy.calibration.calibrator.MAX_TEXTS", 32)
     monkeypatch.setattr("llamapy.calibration.calibrator.TEXT_LENGTH", 96)
+    monkeypatch.setattr("llamapy.calibration.calibrator.PROBE_TEXTS", 1)
 
 
 @pytest.fixture

@@ -424,10 +424,10 @@ def random_matrix(format, rows, columns):
     import gguf
 
     from llamapy.convert.dtypes import encode
-    from llamapy.formats.targets import DTYPES
+    from llamapy.quant.recipes import DTYPES, MIXES
     from llamapy.quant.tiles import Matrix, tile
 
-    if format.name in DTYPES:
+    if format.name in DTYPES and format.name not in MIXES:
         stored = encode(normal(rows, columns, seed=1), format)
     else:
         stored = random_blocks(format.name, rows, columns)

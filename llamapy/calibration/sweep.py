@@ -59,7 +59,7 @@ def _with_own_caches(nodes: list[Node]) -> list[Node]:
 class Sweep:
     def __init__(self, outline: Outline, tensors: Tensors, texts: list[list[int]], threads: int) -> None:
         """The texts are checked tokens, all of one length."""
-        self.outline, self.tensors, self._texts, self.threads = outline, tensors, texts, threads
+        self.outline, self.tensors, self.texts, self.threads = outline, tensors, texts, threads
         self._done = 0
         self.values: list[Values] = [{} for _ in texts]
 
@@ -97,11 +97,11 @@ class Sweep:
 
         stretch = self._with_weights(stretch, weights or self.weights_to(stop))
         layers = list({node.cache: None for node in stretch if isinstance(node, Attention)})
-        batch, cache = lone_batch(self._texts[0], layers)
+        batch, cache = lone_batch(self.texts[0], layers)
         nodes = [Input(x, array) for x, array in given.items()] + stretch
         stepper = Stepper(nodes, batch, cache, Cpu(self.threads))
 
-        for text, before in zip(self._texts, self.values, strict=True):
+        for text, before in zip(self.texts, self.values, strict=True):
             batch.chunks[0].sequence.tokens[:] = text
             for x, array in given.items():
                 array[...] = before[x]

@@ -18,10 +18,13 @@ def round_rows(weights: np.ndarray, format: Format) -> np.ndarray:
     """(rows, columns) float32, in whole blocks, as stored rows."""
     units, run = checked_units(weights, format), format.run
     alone = Feedback(np.arange(run), np.ones(run, np.float32), np.zeros(1, np.float32), False)
-    count = 18 if format.zero_point else 40  # a minimum is a second thing to search for
     of_runs = units.reshape(-1, 2).repeat(format.columns // run, axis=0)
-    codes, scales = round_runs(weights.reshape(-1, run), of_runs, format, count, alone)
+    codes, scales = round_runs(weights.reshape(-1, run), of_runs, format, trial_count(format), alone)
     return pack(format, codes.reshape(weights.shape), scales, units)
+
+
+def trial_count(format: Format) -> int:
+    return 18 if format.zero_point else 40  # a minimum is a second thing to search for
 
 
 def checked_units(weights: np.ndarray, format: Format) -> np.ndarray:
@@ -31,7 +34,7 @@ def checked_units(weights: np.ndarray, format: Format) -> np.ndarray:
 
 
 def round_runs(
-    runs: np.ndarray, units: np.ndarray, format: Format, trial_count: int, feedback: Feedback
+    runs: np.ndarray, units: np.ndarray, format: Format, tries: int, feedback: Feedback
 ) -> tuple[np.ndarray, np.ndarray]:
     """For (count, run) weights and (count, 2) units: the codes, and each run's scale and minimum."""
     count, size = len(runs), padded(len(runs))
@@ -42,7 +45,7 @@ def round_runs(
     scales[:, :count] = units.T
     limits = map(float, (*level_range(format), *SEARCHES[format].factors))
     levels = Levels(format.run, format.zero_point, bool(format.levels), *limits)
-    tried = Trials(trials(format, trial_count), trial_count, 0.0 if feedback.is_used else EMPHASIS)
+    tried = Trials(trials(format, tries), tries, 0.0 if feedback.is_used else EMPHASIS)
     arguments = codes, scales, runs, size, levels, tried, feedback, np.empty((4, BLOCK, BLOCK), np.float32)
     load_libraries("rounding")["rounding"].call("round_runs", *arguments)
     return codes[:count], np.ascontiguousarray(scales.T[:count])

@@ -166,12 +166,12 @@ class SequenceEditor:
                 for memory, first in zip(self._memories, firsts, strict=True)
                 for at in range(first, stop, PAGE)
             )
-            session.write(Path(path).expanduser(), header, slots)
+            session.write(Path(path).expanduser(), header, slots, self._runner.has_fingerprint)
 
     def load(self, sequence: int, path: PathLike) -> list[Any] | None:
         """Replace a sequence with a saved one. Returns the messages that were saved with it."""
         path, cache = Path(path).expanduser(), self._cache
-        header, data, file = session.read(path, self._runner.fingerprint)
+        header, data, file = session.read(path, self._runner.has_fingerprint)
         stop = len(header.tokens)
         behind = [group.first_visible_page(stop) for group in cache.groups]
         dropped = [header.first // PAGE, *behind[1:]]

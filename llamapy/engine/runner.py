@@ -66,3 +66,7 @@ class ModelRunner:
         hashed = fingerprint(self.config, self._tensors)
         self.check_weights()
         return hashed
+
+    def has_fingerprint(self, hashed: str) -> bool:
+        """The second kind takes seconds to compute, but a session that is saved again gets the first."""
+        return hashed == self.fingerprint or hashed == fingerprint(self.config, self._tensors, as_f16=True)

@@ -47,7 +47,8 @@ class GptOssLayer(mixtral.ExpertsLayer, Qwen2Layer):
 
 class GptOss(MixedWindows):
     name, extras = "gpt_oss", "full layers beside the sliding ones, sinks, biases and experts"
-    period, fixed, config_type, input_scalers = 2, {"qkv_bias": True}, GptOssConfig, {}
+    period, fixed, config_type = 2, {"qkv_bias": True}, GptOssConfig
+    input_scalers = Qwen2.input_scalers
     tensor_names = Qwen2.tensor_names | {
         "sinks": Names("self_attn.sinks", "attn_sinks.weight"),
         "bo": Names("self_attn.o_proj.bias", "attn_output.bias"),

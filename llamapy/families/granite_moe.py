@@ -19,7 +19,7 @@ class GraniteMoeLayer(mixtral.ExpertsLayer, GraniteLayer):
 
 
 class GraniteMoe(Granite):
-    name, extras, config_type, input_scalers = "granitemoe", "multipliers and experts", GraniteMoeConfig, {}
+    name, extras, config_type = "granitemoe", "multipliers and experts", GraniteMoeConfig
     tensor_names = Granite.tensor_names | mixtral.expert_names(
         "block_sparse_moe.router.layer.weight|block_sparse_moe.router.weight",
         "block_sparse_moe.input_linear.weight|block_sparse_moe.experts.gate_up_proj",

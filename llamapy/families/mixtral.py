@@ -60,7 +60,7 @@ class ExpertsLayer(Layer):
 
 
 class Mixtral(Mistral):
-    name, extras, config_type, input_scalers = "mixtral", "experts", ExpertsConfig, {}
+    name, extras, config_type = "mixtral", "experts", ExpertsConfig
     tensor_names = Family.tensor_names | expert_names(
         "block_sparse_moe.gate.weight|mlp.gate.weight",
         "block_sparse_moe.experts.*.w1.weight|mlp.experts.gate_up_proj",

@@ -30,7 +30,7 @@ class Qwen3MoeLayer(mixtral.ExpertsLayer, Qwen3Layer):
 
 class Qwen3Moe(Qwen3):
     name, extras = "qwen3_moe", "q and k norms and experts"
-    config_type, input_scalers = Qwen3MoeConfig, {}
+    config_type = Qwen3MoeConfig
     tensor_names = Qwen3.tensor_names | mixtral.expert_names(
         "mlp.gate.weight",
         "mlp.experts.*.gate_proj.weight|mlp.experts.gate_up_proj",

@@ -2,7 +2,7 @@
 
 import json
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import astuple, dataclass, fields
 from itertools import chain, pairwise
@@ -15,7 +15,8 @@ from xxhash import xxh3_128
 from ..errors import Error
 from ..families.assembly import extra_shapes, layer_shapes
 from ..model import Config
-from ..quant.tiles import Matrix, Weight
+from ..quant.formats import BLOCK, F16
+from ..quant.tiles import Matrix, Weight, tile
 from ..system.files import CHECKSUM, checksum_fits, sole_writer, write_atomically
 from ..system.mapping import MappedFile
 from ..system.nesting import check_nesting, parse_json
@@ -24,6 +25,7 @@ from .diagnose import about
 MAGIC = b"LLAMAKV\0"
 VERSION = 1
 PREFIX = struct.Struct("<8sII")  # magic, version, the header's length
+HASHED_AS_F16 = "q2_k", "q3_k", "iq", "tq", "mxfp4", "nvfp4"  # how those formats' names start
 _REMEDY = "name another file, or delete this one"
 
 
@@ -37,8 +39,11 @@ class Header:
     messages: list[Any] | None  # of a chat
 
 
-def fingerprint(config: Config, tensors: dict[str, Weight]) -> str:
-    """A hash of all that keys and values depend on. Saved sessions hold it, so it must never change."""
+def fingerprint(config: Config, tensors: dict[str, Weight], as_f16: bool = False) -> str:
+    """A hash of all that keys and values depend on. Saved sessions hold it, so it must never change.
+
+    A session may also hold the hash of the same model with its `HASHED_AS_F16` matrices `as_f16`.
+    """
     numbers = [config.n_heads, config.n_kv_heads, config.sliding_window or 0, config.norm_epsilon]
     # Not the frequencies themselves, whose last bits may depend on the machine.
     numbers += [config.rope_theta, config.rope.magnitude()]
@@ -49,13 +54,21 @@ def fingerprint(config: Config, tensors: dict[str, Weight]) -> str:
     layers = [f"layers.{i}.{x}" for i in range(config.n_layers) for x in sorted(layer_shapes(config, i))]
     last = ["final_norm"] if config.tied_classifier else ["final_norm", "classifier"]
     for tensor in map(tensors.__getitem__, ["token_embedding", *extra_shapes(config), *layers, *last]):
+        if as_f16 and isinstance(tensor, Matrix) and tensor.format.name.startswith(HASHED_AS_F16):
+            for start in range(0, tensor.shape[0], BLOCK):
+                values = tensor.format.decode(tensor.rows(start, min(start + BLOCK, tensor.shape[0])))
+                hashed.update(tile(F16, values.astype(np.float16).view(np.uint8)).data)
+            continue
         stored = tensor.data if isinstance(tensor, Matrix) else np.ascontiguousarray(tensor, "<f4")
         hashed.update(stored.data)
     return hashed.hexdigest()
 
 
-def read(path: Path, model: str) -> tuple[Header, np.ndarray, MappedFile]:
-    """The header, the bytes of the keys and values, and the file in which those lie."""
+def read(path: Path, is_ours: Callable[[str], bool]) -> tuple[Header, np.ndarray, MappedFile]:
+    """The header, the bytes of the keys and values, and the file in which those lie.
+
+    `is_ours` tells whether a fingerprint is that of the model.
+    """
     with about(path):
         if path.stat().st_size < PREFIX.size or not path.is_file():
             raise Error(f"this is not a session file; {_REMEDY}")
@@ -75,7 +88,7 @@ def read(path: Path, model: str) -> tuple[Header, np.ndarray, MappedFile]:
             _check(header)
         except ValueError, TypeError:
             raise Error(f"the session's header is damaged; {_REMEDY}") from None
-        if header.model != model:
+        if not is_ours(header.model):
             raise Error(f"the session is of another model, or another quantisation of it; {_REMEDY}")
         return header, data, file
 
@@ -92,9 +105,9 @@ def _check(header: Header) -> None:
         raise ValueError
 
 
-def write(path: Path, header: Header, slots: Iterable[np.ndarray]) -> None:
+def write(path: Path, header: Header, slots: Iterable[np.ndarray], is_ours: Callable[[str], bool]) -> None:
     """Replaces only an intact session of the same model, and a conversation only with another."""
-    if path.exists() and read(path, header.model)[0].messages and header.messages is None:
+    if path.exists() and read(path, is_ours)[0].messages and header.messages is None:
         raise Error(f"{path}: this session holds a conversation, which would be lost; {_REMEDY}")
     try:
         check_nesting(vars(header))  # or it could not be read again

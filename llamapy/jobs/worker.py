@@ -28,7 +28,8 @@ class Worker:
     def identity(self) -> str:
         """All about the model that a record depends on."""
         model = self._model
-        facts = model.fingerprint, xxh3_128_hexdigest(model.tokenizer.data), model.context, model.metadata
+        metadata = {key: value for key, value in model.metadata.items() if key != "general"}  # only labels
+        facts = model.fingerprint, xxh3_128_hexdigest(model.tokenizer.data), model.context, metadata
         return xxh3_128_hexdigest(json.dumps(facts, sort_keys=True).encode())
 
     def records(self, rows: Iterable[Row]) -> Iterator[Record]:

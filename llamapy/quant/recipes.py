@@ -6,7 +6,7 @@ from typing import Any
 from .formats import FORMATS, IQ4_NL, IQ4_XS, Q4_0, Q4_K, Q5_0, Q5_1, Q5_K, Q6_K, Q8_0, Format
 
 MIXES = {"q4_k_m": Q4_K, "q5_k_m": Q5_K, "q6_k": Q6_K, "iq4_xs": IQ4_XS}  # each with its narrowest format
-FILE_TYPES = {15: "q4_k_m", 17: "q5_k_m", 18: "q6_k", 30: "iq4_xs"}  # as GGUF numbers them
+FILE_TYPES = {"q4_k_m": 15, "q5_k_m": 17, "q6_k": 18, "iq4_xs": 30}  # as GGUF numbers them
 QUANTIZED_DTYPES = "q8_0", "q4_0", *MIXES
 DTYPES = "f32", "f16", "bf16", *QUANTIZED_DTYPES
 _FOR_OTHER_WIDTHS = {IQ4_XS: IQ4_NL, Q4_K: Q5_0, Q5_K: Q5_1, Q6_K: Q8_0}

@@ -1,11 +1,12 @@
 """What quantising computes, in NumPy. The fast kernels are tested against these definitions.
 
-Both functions take (rows, columns) float32, and return the values that the rounded numbers stand for.
+Each takes (rows, columns) float32, and returns the values that the rounded numbers stand for.
 """
 
 import numpy as np
 
-from .formats import BLOCK, padded_floats
+from .formats import BLOCK, Format, padded_floats
+from .scales import SEARCHES, block_units, level_range, trials
 
 
 def rounded_to_int8(x: np.ndarray) -> np.ndarray:
@@ -29,6 +30,32 @@ def rounded_to_q4_0(weights: np.ndarray) -> np.ndarray:
     best = np.where(gains == gains.max(axis=1, keepdims=True), scales, -np.inf).max(axis=1)
     scale = (best * extreme).astype(np.float16).astype(np.float32)[:, None]  # as the block stores it
     return (_nearest_code(blocks * _inverse(scale)) * scale).reshape(weights.shape)
+
+
+def rounded_by_trials(weights: np.ndarray, format: Format, count: int, emphasis: float) -> np.ndarray:
+    """The other formats: each run tries `count` scales, as its block can store them, and keeps the best."""
+    runs = weights.reshape(-1, 1, format.run)
+    units = block_units(weights, format).reshape(-1, 1, 2).repeat(format.columns // format.run, axis=0)
+    (lowest, highest), factors = level_range(format), SEARCHES[format].factors
+    reaches, shifts = trials(format, count).T[:, :, None]  # each (count, 1)
+
+    def storable(value: np.ndarray, unit: np.ndarray) -> np.ndarray:
+        if any(factors):
+            return np.rint(value * _inverse(unit)).clip(*factors) * unit
+        return value.astype(np.float16).astype(np.float32)
+
+    low, high = runs.min(axis=2, keepdims=True), runs.max(axis=2, keepdims=True)
+    low = np.minimum(low, 0) if any(factors) else low
+    extreme = np.where(-low > high, low, high)
+    scales = storable((extreme if format.zero_point else high - low) / reaches, units[..., :1])
+    bases = storable((high + low) / 2 - scales * (highest / 2 + shifts), units[..., 1:]) * (
+        not format.zero_point
+    )
+    levels = np.array(format.levels or range(lowest, highest + 1), np.float32)
+    nearest = np.searchsorted((levels[1:] + levels[:-1]) / 2, (runs - bases) * _inverse(scales))
+    rounded = levels[nearest] * scales + bases  # (runs, count, run)
+    costs = (np.square(rounded - runs) * (1 + emphasis * np.square(runs * _inverse(extreme)))).sum(axis=2)
+    return rounded[np.arange(len(runs)), costs.argmin(axis=1)].reshape(weights.shape)
 
 
 def _nearest_code(x: np.ndarray) -> np.ndarray:

@@ -14,7 +14,6 @@ from llamapy.backends.executor import Executor
 from llamapy.backends.numpy_backend import Numpy
 from llamapy.backends.splitting import Placement
 from llamapy.convert.dtypes import encode, matrix_of
-from llamapy.formats.targets import DTYPES
 from llamapy.graph import Graph
 from llamapy.graph.nodes import PerStep
 from llamapy.kv_cache import CacheLayer, Sequence
@@ -49,7 +48,9 @@ def in_bf16(x):
 def test_matmul_and_embed_at_any_shape(instruction_set, name):
     format = FORMATS[name]
     for tokens, rows, columns in [(1, 1, 1), (3, 33, 172), (13, 172, 31), (30, 64, 96), (101, 70, 2100)]:
-        columns = columns if name in DTYPES else padded(columns, format.columns)
+        columns = (
+            columns if name in ("f32", "f16", "bf16", "q8_0", "q4_0") else padded(columns, format.columns)
+        )
         x, (weight, values) = normal(tokens, columns), random_matrix(format, rows, columns)
         rounded = rounded_to_int8(x) if format.quantized else in_bf16(x) if name == "bf16" else x
         expected = reference.matmul(rounded, values.astype(np.float64))
@@ -65,14 +66,17 @@ def test_matmul_and_embed_at_any_shape(instruction_set, name):
 @pytest.mark.parametrize("name", [name for name, format in FORMATS.items() if format.quantized])
 def test_extreme_codes_do_not_saturate(instruction_set, name):
     format = FORMATS[name]
-    stored = np.repeat(np.uint8([0, 0x7F, 0x80, 0xFF]), 8 * format.row_bytes(256)).reshape(32, -1)
+    stored = np.repeat(np.arange(256, dtype=np.uint8), format.row_bytes(256)).reshape(
+        256, -1
+    )  # a row for each byte
     set_scales(stored, format, lambda shape: 1)
     if name == "mxfp4":
         stored.view(format.row)["exponent"] = 128
-    weight = Matrix(format, (32, 256), tile(format, stored))
+    weight = Matrix(format, (256, 256), tile(format, stored))
     x = np.outer(np.resize([127, -127], 29), np.ones(256))  # enough tokens for each register tile
     result = compute(lambda g, x: g.matmul(x, weight), x)
-    np.testing.assert_allclose(result, reference.matmul(x, weight.values()), rtol=1e-6)
+    values = weight.values().astype(float)
+    assert (abs(result - reference.matmul(x, values)) <= 1e-6 * reference.matmul(abs(x), abs(values))).all()
 
 
 def test_every_half_is_read_exactly(instruction_set):

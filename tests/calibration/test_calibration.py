@@ -1,5 +1,6 @@
 """`export --calibrate`: its parts against plain NumPy, and its files against their sources."""
 
+import io
 import json
 from dataclasses import replace
 
@@ -11,7 +12,10 @@ import llamapy
 from llamapy import Error
 from llamapy.api import Model
 from llamapy.calibration import balancing, calibrator, texts
-from llamapy.calibration.rounding import round_to_q4_0
+from llamapy.calibration.allocation import allocate
+from llamapy.calibration.rounding import FeedbackRounder
+from llamapy.calibration.sensitivity import sensitivities
+from llamapy.calibration.spill import Spill
 from llamapy.calibration.statistics import CORRECTION_DAMPING, Statistics
 from llamapy.calibration.sweep import Outline, Sweep
 from llamapy.cli import main
@@ -20,12 +24,13 @@ from llamapy.formats.locate import open_checkpoint
 from llamapy.loading.devices import DeviceChoice
 from llamapy.loading.plan import LoadPlan
 from llamapy.progress import no_progress
-from llamapy.quant.formats import Q4_0
+from llamapy.quant.formats import Q4_0, Q4_K, Q6_K
+from llamapy.quant.scales import SEARCHES
 
 
 @pytest.fixture
 def never_runs(monkeypatch):
-    monkeypatch.setattr(calibrator.Calibrator, "run", lambda *_: pytest.fail("calibration began"))
+    monkeypatch.setattr(calibrator, "calibration_texts", lambda *_: pytest.fail("calibration began"))
 
 
 def checkpoint(path, dtype=None):
@@ -41,20 +46,26 @@ def calibrate(source, output, **options):
     return llamapy.export(source, output, "q4_0", calibrate=True, **options).calibration
 
 
+def round_to_q4_0(weights, covariance):
+    return FeedbackRounder(covariance, [Q4_0]).round(weights, Q4_0)
+
+
 def correlated(rng, tokens, width):
     mixing = rng.normal(size=(width, width)) * np.geomspace(1, 0.01, width)[:, None]
     return (rng.normal(size=(tokens, width)) @ mixing * rng.lognormal(0, 0.5, width)).astype(np.float32)
 
 
-@pytest.mark.parametrize("width", [32, 72, 256])
-def test_feedback_halves_the_error_of_a_product(instruction_set, width):
-    rng = np.random.default_rng(width)
-    x, weights = correlated(rng, 2000, width), rng.normal(size=(70, width)).astype(np.float32)
-    plain, fed_back = (
-        np.square(x @ (Q4_0.decode(rows)[:, :width] - weights).T).mean()
-        for rows in (encode(weights, Q4_0), round_to_q4_0(weights, x.T @ x / 2000 + 0.01 * np.eye(width)))
-    )
-    assert fed_back < plain / 2
+@pytest.mark.parametrize("format", SEARCHES, ids=lambda format: format.name)
+def test_feedback_halves_the_error_of_a_product(instruction_set, format):
+    for width in (512,) if format.columns == 256 else (32, 72, 288):
+        rng = np.random.default_rng(width)
+        x, weights = correlated(rng, 2000, width), rng.normal(size=(70, width)).astype(np.float32)
+        rounder = FeedbackRounder(x.T @ x / 2000 + 0.01 * np.eye(width), [format, Q6_K])
+        plain, fed_back = (
+            np.square(x @ (format.decode(rows)[:, :width] - weights).T).mean()
+            for rows in (encode(weights, format), rounder.round(weights, format))
+        )
+        assert fed_back < plain / 2
 
 
 def test_each_code_is_the_best_if_the_later_columns_could_be_anything():
@@ -91,7 +102,7 @@ def test_the_correction_is_ridge_regression_from_the_weights():
     np.testing.assert_allclose(statistics.corrected(weights), expected, atol=1e-4)
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "gemma3"])
+@pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("dtype", [None, "q4_0"])
 def test_a_sweep_gives_the_engines_logits(tmp_path, family, dtype):
     source = checkpoint(build_hf_model(tmp_path, **FAMILIES[family]), dtype)
@@ -110,7 +121,7 @@ def test_balancing_leaves_the_function_as_it_was(tmp_path, family, roles):
     tensors, names = dict(source.tensors), [f"layers.1.{role}" for role in roles.split()]
     matrices = [tensors[name].values(0, tensors[name].shape[0]) for name in names]
     energies = np.random.default_rng(0).lognormal(0, 5, matrices[0].shape[1])
-    factors = balancing.balance(source.config, tensors, names[0], np.concatenate(matrices), energies)
+    factors = balancing.balance(source.config, source.tensors, tensors, names, energies, Spill(io.BytesIO()))
     assert factors.max() > 1.5 * factors.min()
     for name, matrix in zip(names, matrices, strict=True):
         old = tensors[name]
@@ -119,10 +130,7 @@ def test_balancing_leaves_the_function_as_it_was(tmp_path, family, roles):
     np.testing.assert_allclose(balanced.logits(tokens), model_of(source).logits(tokens), atol=1e-3)
 
 
-@pytest.mark.parametrize(
-    "family",
-    ["llama", "llama tied", "mistral", "mistral nemo", "qwen2", "qwen3", "granite", "gemma3", "ministral3"],
-)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_a_calibrated_file_is_as_large_and_closer_to_its_source(tmp_path, few_texts, family):
     source = build_hf_model(tmp_path / "source", **FAMILIES[family])
     paths = tmp_path / "calibrated.bin", tmp_path / "plain.bin"
@@ -135,6 +143,47 @@ def test_a_calibrated_file_is_as_large_and_closer_to_its_source(tmp_path, few_te
     assert calibrated < 0.95 * plain
 
 
+@pytest.mark.parametrize(
+    ("family", "dtype"), [("phi3", "q4_k_m"), ("mixtral", "iq4_xs"), ("llama tied", "q5_k_m")]
+)
+def test_a_calibrated_mix_is_no_larger_and_closer_to_its_source(tmp_path, few_texts, family, dtype):
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2}
+    source = build_hf_model(tmp_path / "source", **FAMILIES[family] | sizes, initializer_range=0.06)
+    paths = tmp_path / "calibrated.gguf", tmp_path / "plain.gguf"
+    report = llamapy.export(source, paths[0], dtype, calibrate=True).calibration
+    llamapy.export(source, paths[1], dtype)
+    assert paths[0].stat().st_size <= paths[1].stat().st_size
+    assert report.kl_divergence < 0.9 * report.uncalibrated_kl_divergence
+
+
+def test_probes_find_the_matrices_that_matter(tmp_path):
+    source = checkpoint(build_hf_model(tmp_path), "q8_0")
+    silent = source.tensors["layers.1.wo"]
+    source.tensors["layers.1.wo"] = silent.in_memory(
+        silent.read(0, silent.rows) * 0, silent.shape, silent.format
+    )
+    names = [name for name, tensor in source.tensors.items() if len(tensor.shape) == 2]
+    found = sensitivities(
+        Sweep(Outline(source.config), source.tensors, [random_tokens(40)], 1), names, no_progress
+    )
+    assert {name for name in names if found[name] <= 0} == {f"layers.1.w{role}" for role in "qkvo"}
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_bytes_go_to_the_sensitive_matrices_and_never_run_out(wide_gguf, seed):
+    planned = checkpoint(wide_gguf, "q4_k_m").tensors
+    names = [name for name, tensor in planned.items() if len(tensor.shape) == 2]
+    found = dict(zip(names, np.random.default_rng(seed).lognormal(0, 2, len(names)), strict=True))
+    formats = allocate(planned, Q4_K, [[name] for name in names], found)
+    old = {name: planned[name].format for name in names}
+    sizes = [
+        sum(planned[n].rows * f.row_bytes(planned[n].columns) for n, f in x.items()) for x in (formats, old)
+    ]
+    errors = [sum(found[name] * SEARCHES[f].error for name, f in x.items()) for x in (formats, old)]
+    assert sizes[0] <= sizes[1]
+    assert errors[0] < errors[1]
+
+
 def test_a_trained_model_loses_under_half_as_much(tmp_path, data, few_texts):
     report = calibrate(data / "stories260K.bin", tmp_path / "m.bin")
     assert 0 < report.kl_divergence < report.uncalibrated_kl_divergence / 2
@@ -143,7 +192,7 @@ def test_a_trained_model_loses_under_half_as_much(tmp_path, data, few_texts):
 def test_the_report_is_of_the_written_file_on_texts_set_aside(tmp_path, tiny, few_texts, monkeypatch):
     given, used, real = [random_tokens(96, seed=seed) for seed in range(32)], [], calibrator.calibrate_layers
     monkeypatch.setattr(calibrator, "calibration_texts", lambda *_: list(given))
-    monkeypatch.setattr(calibrator, "calibrate_layers", lambda *a: used.extend(a[3]) or real(*a))
+    monkeypatch.setattr(calibrator, "calibrate_layers", lambda *a: used.extend(a[1].texts) or real(*a))
     report = calibrate(tiny, tmp_path / "m.bin")
     held_out = [tokens for tokens in given if tokens not in used]
     assert (report.tokens, report.held_out_tokens) == (30 * 96, 2 * 47)
@@ -251,7 +300,7 @@ def test_mistakes_are_refused_before_the_work(tmp_path, tiny, never_runs, output
 
 def test_a_source_in_q4_0_is_refused(tmp_path, tiny, never_runs):
     llamapy.export(tiny, tmp_path / "q4.bin", "q4_0")
-    with pytest.raises(Error, match="q4_0 already"):
+    with pytest.raises(Error, match="this dtype already"):
         calibrate(tmp_path / "q4.bin", tmp_path / "m.bin")
 
 
@@ -267,5 +316,5 @@ def test_the_command_reads_a_file_as_editors_save_it(tmp_path, tiny, few_texts, 
 def test_the_command_reports_in_json(tmp_path, tiny):
     result = llamapy_command("export", tiny, tmp_path / "m.bin", "--dtype", "q4_0", "--calibrate", "--json")
     report = json.loads(result.stdout)["calibration"]
-    assert report["tokens"] == 120 * 512
+    assert report["tokens"] == 120 * 256
     assert 0 < report["kl_divergence"] < report["uncalibrated_kl_divergence"]

@@ -76,6 +76,7 @@ def test_smollm_s_tokenizer_and_template_survive(tmp_path, smollm, data):
     llamapy.export(smollm, tmp_path / "m.gguf", "q4_0")
     ours, original = open_checkpoint(tmp_path / "m.gguf"), open_checkpoint(smollm)
     assert header.read(tmp_path / "m.gguf").keys[KEY + "pre"] == "smollm"
+    assert ours.metadata.pop("general")["size_label"] == "135M"
     assert (ours.metadata, ours.stop_ids, ours.config) == (
         original.metadata,
         original.stop_ids,
@@ -93,8 +94,18 @@ def test_the_header_is_read_as_the_package_reads_it(tiny_gguf):
     assert ours.tensors == [(t.name, t.data.shape, t.tensor_type, t.data_offset) for t in theirs.tensors]
 
 
-def test_every_tensor_has_the_kernel_of_its_own_type(tmp_path, wide_gguf):
-    names = [name for name, format in FORMATS.items() if format.quantized]
+def test_every_type_that_the_package_decodes_has_a_format_of_its_size():
+    decodable = set(gguf.quants._type_traits) | {Type.F32, Type.F16}
+    assert {Type(format.number).name.lower(): format for format in FORMATS.values()} == FORMATS
+    assert {Type(format.number) for format in FORMATS.values()} == decodable
+    for format in FORMATS.values():
+        columns, size = gguf.GGML_QUANT_SIZES[Type(format.number)]
+        assert format.nbytes((32, 256)) == 32 * 256 // columns * size
+
+
+@pytest.mark.parametrize("half", [0, 1])
+def test_every_tensor_has_the_kernel_of_its_own_type(tmp_path, wide_gguf, half):
+    names = [name for name, format in FORMATS.items() if format.quantized][half::2]
     mixed = with_random_blocks(wide_gguf, tmp_path / "mixed.gguf", names)
     model, floats = (
         llamapy.load(mixed),
@@ -119,18 +130,21 @@ def test_every_tensor_has_the_kernel_of_its_own_type(tmp_path, wide_gguf):
     np.testing.assert_array_equal(llamapy.load(tmp_path / "wide.bin").logits(TOKENS), floats.logits(TOKENS))
 
 
-def test_other_types_are_widened(tmp_path, wide_gguf, notices):
-    names = ["q2_k", "iq4_nl"]
-    rare = with_random_blocks(wide_gguf, tmp_path / "rare.gguf", names)
-    floats = llamapy.load(with_random_blocks(wide_gguf, tmp_path / "f32.gguf", names, True))
-    assert mean_kl(floats.logits(TOKENS), llamapy.load(rare).logits(TOKENS)) < 1e-5
-    weights = sum(t.n_elements for t in gguf.GGUFReader(rare).tensors if t.tensor_type == Type.Q2_K)
-    assert (
-        f"q2_k weights that have no kernel are widened to f16: {weights * (2 - 84 / 256) / 1e6:.1f} MB"
-        in notices.text
-    )
-    llamapy.export(rare, tmp_path / "copy.gguf")
-    assert contents(tmp_path / "copy.gguf") == contents(rare)
+def test_a_session_of_the_same_weights_in_f16_opens(tmp_path, wide_gguf):
+    """Released versions ran these types in f16."""
+    names, session = ["q2_k", "iq4_nl", "mxfp4", "iq3_xxs"], tmp_path / "chat.kv"
+    path = with_random_blocks(wide_gguf, tmp_path / "m.gguf", names)
+    llamapy.export(path, tmp_path / "f16.bin", "f16")
+    earlier, model = llamapy.load(tmp_path / "f16.bin"), llamapy.load(path)
+    earlier.save_session(session, TOKENS)
+    assert model.load_session(session).tokens == TOKENS
+    assert model.generate([*TOKENS, 5], 1).cached_tokens == len(TOKENS)
+    model.save_session(session, TOKENS)
+    assert model.fingerprint.encode() in session.read_bytes()
+    with pytest.raises(Error, match="another model"):
+        llamapy.load(with_random_blocks(wide_gguf, tmp_path / "other.gguf", names[::-1])).load_session(
+            session
+        )
 
 
 def test_rows_that_fit_no_block_are_written_wider(tmp_path, tiny, notices):

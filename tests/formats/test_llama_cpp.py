@@ -10,7 +10,8 @@ import tokenizers
 from support import AWKWARD, FAMILIES, PHI_4, YARN, build_hf_model, build_tuned_llama_2, edit_gguf, prose
 
 import llamapy
-from llamapy.formats.locate import open_tokenizer
+from llamapy.formats.locate import open_checkpoint, open_tokenizer
+from llamapy.quant.recipes import MIXES
 
 pytestmark = pytest.mark.skipif(not shutil.which("llama-perplexity"), reason="llama.cpp is not on the PATH")
 
@@ -83,21 +84,40 @@ def test_it_reads_a_fine_tune_s_chat_prompt_as_the_source_does(tmp_path):
     assert their_tokens(tmp_path / "m.gguf", text) == source.encode(text, bos=source.adds_bos)
 
 
-@pytest.mark.parametrize("dtype", ["f16", "bf16", "q8_0", "q4_0"])
+@pytest.mark.parametrize("dtype", ["f16", "bf16", "q8_0", "q4_0", *MIXES])
 def test_it_agrees_on_each_of_our_dtypes(tmp_path, wide_gguf, dtype):
     llamapy.export(wide_gguf, tmp_path / "m.gguf", dtype)
     ours = llamapy.load(tmp_path / "m.gguf").perplexity(TEXT, 128, 4).perplexity
     assert ours == pytest.approx(their_perplexity(tmp_path / "m.gguf", 128), rel=0.01)
 
 
-def test_it_agrees_on_a_calibrated_file(tmp_path, wide_gguf, few_texts):
-    llamapy.export(wide_gguf, tmp_path / "m.gguf", "q4_0", calibrate=True)
+@pytest.mark.parametrize("dtype", MIXES)
+@pytest.mark.parametrize("width", [256, 96])
+def test_our_mixes_have_its_types_and_err_no_more(tmp_path, dtype, width):
+    sizes = {"hidden_size": width, "intermediate_size": 256, "num_attention_heads": 8, "num_hidden_layers": 8}
+    source, ours, theirs = (tmp_path / f"{name}.gguf" for name in ("source", "ours", "theirs"))
+    llamapy.export(build_hf_model(tmp_path, **sizes, num_key_value_heads=2), source)
+    llamapy.export(source, ours, dtype)
+    run("llama-quantize", source, theirs, dtype)
+    exact, *made = (open_checkpoint(path) for path in (source, ours, theirs))
+    assert made[0].metadata["general"] == made[1].metadata["general"]
+    assert [x.format for x in made[0].tensors.values()] == [x.format for x in made[1].tensors.values()]
+    errors = [
+        sum(np.square(m.tensors[n].array() - x.array()).sum() for n, x in exact.tensors.items()) for m in made
+    ]
+    assert errors[0] < errors[1]
+
+
+@pytest.mark.parametrize("dtype", ["q4_0", "q4_k_m", "iq4_xs"])
+def test_it_agrees_on_a_calibrated_file(tmp_path, wide_gguf, few_texts, dtype):
+    llamapy.export(wide_gguf, tmp_path / "m.gguf", dtype, calibrate=True)
     ours = llamapy.load(tmp_path / "m.gguf").perplexity(TEXT, 128, 4).perplexity
     assert ours == pytest.approx(their_perplexity(tmp_path / "m.gguf", 128), rel=0.01)
 
 
 @pytest.mark.parametrize(
-    "recipe", ["Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K_M", "Q5_K_M", "Q6_K", "Q3_K_M", "IQ4_XS"]
+    "recipe",
+    ["Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K_M", "Q5_K_M", "Q6_K", "Q3_K_M", "IQ4_XS", "Q2_K", "IQ3_S"],
 )
 def test_we_agree_on_the_files_that_it_quantises(tmp_path, wide_gguf, recipe):
     run("llama-quantize", wide_gguf, tmp_path / "m.gguf", recipe)

@@ -14,7 +14,7 @@ from ...system.nesting import parse_json
 from ...tokenizer import Tokenizer
 from ..checkpoint import Checkpoint, StoredTensor, Tensors, tied_if_equal
 from ..diagnose import about, check_not_cut, check_present, read_head
-from . import header, settings, vocabulary
+from . import header, labels, settings, vocabulary
 
 SHARD = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
 TEMPLATE, METADATA = "tokenizer.chat_template", "llamapy.metadata"
@@ -108,6 +108,7 @@ def _metadata(keys: dict[str, Any]) -> dict[str, Any]:
     metadata: dict[str, Any] = {"origin": "gguf"}
     with suppress(KeyError, TypeError, ValueError):  # the key is ours, and optional
         metadata |= parse_json(keys[METADATA])
+    metadata["general"] = labels.read_labels(keys)
     if sampling := settings.read_sampling(keys):
         stored = metadata.get("generation_config")
         metadata["generation_config"] = (stored if isinstance(stored, dict) else {}) | sampling

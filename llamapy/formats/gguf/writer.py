@@ -1,7 +1,6 @@
 """Writing a model as one GGUF file."""
 
 import json
-from collections import Counter
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -14,6 +13,7 @@ from ...quant.formats import F32
 from ...system.files import Part
 from ..checkpoint import Checkpoint, StoredTensor, Tensors
 from . import settings, vocabulary
+from .labels import label_keys
 from .reader import METADATA, TEMPLATE
 
 ALIGNMENT = 32
@@ -27,15 +27,13 @@ def write(source: Checkpoint) -> list[Part]:
         keys |= vocabulary.tokenizer_keys(source.tokenizer, source.stop_ids, config.vocab_size, chats)
     except Error as error:
         raise Error(f"GGUF cannot hold {error}. Use --format bin") from None
-    keys[settings.SUPPRESSED] = source.suppressed_ids()
+    keys = label_keys(source) | keys | {settings.SUPPRESSED: source.suppressed_ids()}
+    metadata.pop("general", None)
     keys |= _template_keys(metadata.pop("chat_template", None)) | {METADATA: json.dumps(metadata)}
 
     tensors = settings.naming_of(family).from_ours(config, source.tensors)
     for name, table in tables.items():
         tensors[name] = StoredTensor.in_memory(table[:, None].view(np.uint8), table.shape, F32)
-    usual = Counter(t.format.name.upper() for t in tensors.values() if len(t.shape) > 1).most_common(1)[0][0]
-    labels = [kind for kind in gguf.LlamaFileType if kind.name.partition("_")[2] in (usual, f"{usual}_M")]
-    keys |= {"general.file_type": int(labels[0]) if labels else None, "general.quantization_version": 2}
 
     parts = [Part.of(_header(family.gguf_name, keys, tensors))]
     for tensor in tensors.values():
