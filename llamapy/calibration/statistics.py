@@ -1,13 +1,23 @@
 """What a matrix is given and what it ought to give, summed over tokens."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from ..errors import Error
 from ..sampling.logprobs import NOT_FINITE
 
-# Damping adds to each input's energy, as if it had noise of its own. That keeps a fit from trusting what
-# the text shows of rare directions. These are shares of the mean input's energy, and then of its own.
-ROUNDING_DAMPING, CORRECTION_DAMPING = (0.02, 0.1, 0.0, 0.2), (0.5, 1.0, 0.0, 1.0)
+
+class Damping(NamedTuple):
+    """It adds to each input's energy, as if that had noise of its own. So a fit does not trust what the text
+    shows of rare directions. The last two are multiplied by the inputs for each token."""
+
+    always: float  # a share of the mean input's energy
+    of_mean: float
+    of_own: float
+
+
+ROUNDING_DAMPING, CORRECTION_DAMPING = Damping(0.05, 0.2, 0.5), Damping(0.7, 2, 2)
 
 
 class Statistics:
@@ -38,17 +48,17 @@ class Statistics:
         )
         return linalg.cho_solve(factor, pulled.T, overwrite_b=True, check_finite=False).T
 
-    def covariance(self, damping: tuple[float, ...] | None = None) -> np.ndarray:
+    def covariance(self, damping: Damping = ROUNDING_DAMPING) -> np.ndarray:
         """(inputs, inputs), positive definite. An error e in a row costs e @ covariance @ e."""
         damped = self._covariance / self._mean_energy()
-        np.fill_diagonal(damped, damped.diagonal() + self._damping(damping or ROUNDING_DAMPING))
+        np.fill_diagonal(damped, damped.diagonal() + self._damping(damping))
         return damped
 
-    def _damping(self, shares: tuple[float, ...]) -> np.ndarray:
+    def _damping(self, damping: Damping) -> np.ndarray:
         """(inputs,). The fewer tokens there are for each input, the more there is."""
         scarcity = len(self._covariance) / max(self.tokens, 1)
         energies = self._covariance.diagonal() / self._mean_energy()
-        return shares[0] + shares[1] * scarcity + (shares[2] + shares[3] * scarcity) * energies
+        return damping.always + scarcity * (damping.of_mean + damping.of_own * energies)
 
     def _mean_energy(self) -> float:
         return float(self._covariance.diagonal().mean()) or 1.0
