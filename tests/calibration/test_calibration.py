@@ -98,7 +98,9 @@ def test_the_correction_is_ridge_regression_from_the_weights():
     statistics.add(x[:100], y[:100])
     statistics.add(x[100:], y[100:])
     energies, (always, of_mean, of_own) = np.square(x).sum(axis=0), CORRECTION_DAMPING
-    pull = np.sqrt(always * energies.mean() + 20 / 300 * (of_mean * energies.mean() + of_own * energies))[:, None]
+    pull = np.sqrt(always * energies.mean() + 20 / 300 * (of_mean * energies.mean() + of_own * energies))[
+        :, None
+    ]
     expected = np.linalg.lstsq(np.vstack([x, pull * np.eye(20)]), np.vstack([y, pull * weights.T]))[0].T
     np.testing.assert_allclose(statistics.corrected(weights), expected, atol=1e-4)
 

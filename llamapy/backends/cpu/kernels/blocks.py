@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from ....quant.formats import BF16, BLOCK, Format
 from ..abi import ACTIVATION_SCALE, ACTIVATION_TERMS, Bytes, Floats
-from .fields import words
+from .fields import code_reader, words
 from .language import as_words, inline
 from .simd import (
     DOT_ADDS_PAIRS_FIRST,
@@ -74,7 +74,8 @@ def quantized_block(format: Format, streams: bool) -> tuple[Callable[..., Vector
 
     A format has a zero point or minimums, and the activations bring along the term for the one it has.
     """
-    codes, scale, minimum = unpacker(format)
+    _, scale, minimum, _ = unpacking = unpacker(format)
+    codes = code_reader(unpacking)
     zero_point, runs, words_per_run = format.zero_point, BLOCK // format.run, format.run // 4
     # Where the CPU cannot multiply whole unsigned bytes, flipping the top bit takes off the zero point.
     signed = format.bits == 8 and not DOT_TAKES_FULL_BYTES
@@ -94,17 +95,17 @@ def quantized_block(format: Format, streams: bool) -> tuple[Callable[..., Vector
         for run in range(runs):
             zero_terms = load(as_words(x) + ACTIVATION_TERMS + run, 1, tokens, stride) & zero_term_mask
             sums = float_bits(zeros(tokens, lanes)) + zero_terms  # (tokens, lanes), int32
-            pairs = float_bits(zeros(tokens, lanes))
+            pairs, held = float_bits(zeros(tokens, lanes)), float_bits(zeros(1, lanes))
             for i in range(run * words_per_run, (run + 1) * words_per_run):
                 fetch_ahead(fetching + i * step_bytes, step_bytes, tokens == 1)
-                four = codes(block, part * 8 + i, row, lanes) ^ flip  # (1, lanes)
+                four, held = codes(block, part * 8 + i, row, lanes, held)  # (1, lanes)
                 x_four = load(as_words(x) + i, 1, tokens, stride)  # (tokens, 1)
                 if burst:
                     pairs = dot_pairs(four, x_four, pairs)
                     if i % burst == burst - 1:
                         sums, pairs = add_pairs(pairs, sums), pairs & 0
                 else:
-                    sums = dot(four, x_four, sums)
+                    sums = dot(four ^ flip, x_four, sums)
             scales = scale(block, part * runs + run, row, lanes)
             total = fma(to_float(sums), scales * x_scales, total)
             if not zero_point:
@@ -115,8 +116,10 @@ def quantized_block(format: Format, streams: bool) -> tuple[Callable[..., Vector
 
     @inline
     def decode(out: Floats, block: Bytes, part: int, which_row: int) -> None:
+        held = float_bits(zeros(1, 1))
         for i in range(8):
-            four, run = codes(block, part * 8 + i, which_row, 1), part * runs + i // words_per_run
+            four, held = codes(block, part * 8 + i, which_row, 1, held)
+            run = part * runs + i // words_per_run
             for byte in range(4):
                 code = (four >> (8 * byte)) & 255
                 weight = (to_float(code) - zero_point) * scale(block, run, which_row, 1)

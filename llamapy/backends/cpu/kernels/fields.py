@@ -19,6 +19,20 @@ class Unpacker(NamedTuple):
     codes: Callable[..., Vector]  # of the four columns from 4 * index on, a byte each
     scale: Callable[..., Vector]  # of the run with that index
     minimum: Callable[..., Vector]  # likewise; only for formats without a zero point
+    in_pairs: bool = False  # `codes` is for even indices, and also gives the next four columns
+
+
+def code_reader(unpacker: Unpacker) -> Callable[..., tuple[Vector, Vector]]:
+    """To be called for one index after the other. It gives the codes, and what to pass as `held` next."""
+    codes, in_pairs = unpacker.codes, unpacker.in_pairs
+
+    @inline
+    def read(block: Bytes, i: int, row: int, lanes: int, held: Vector) -> tuple[Vector, Vector]:
+        if not in_pairs:
+            return codes(block, i, row, lanes), held
+        return (held, held) if i % 2 else codes(block, i, row, lanes)
+
+    return read
 
 
 def offsets(format: Format, *names: str) -> list[int]:

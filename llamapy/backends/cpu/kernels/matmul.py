@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from ....quant.formats import BLOCK, Q4_0, Q8_0, Format
 from ..abi import Bytes, Floats, Ints, Job, Rows, Tiles, activation_words
 from .blocks import float_block, quantized_block, takes_narrowed
+from .fields import code_reader
 from .language import as_bytes, as_words, inline, prefetch, prefetch_to_l2, prefetch_to_write, row
 from .simd import (
     FLOAT_TILE_ROWS,
@@ -19,6 +20,7 @@ from .simd import (
     TALL_TILE_ROWS,
     TILE_LANES,
     fetch_ahead,
+    float_bits,
     load,
     store,
     zeros,
@@ -85,7 +87,8 @@ def tile_product(format: Format, streams: bool) -> Callable[..., int]:
 
 def tile_unpacker(format: Format) -> Callable[..., None]:
     """For formats in which reading a weight costs about as much as using it."""
-    codes, scale, minimum = unpacker(format)
+    _, scale, minimum, _ = unpacking = unpacker(format)
+    codes = code_reader(unpacking)
     block_at, parts, runs = block_of(format), format.columns // BLOCK, BLOCK // format.run
     has_minimum, part_bytes = not format.zero_point, format.block.itemsize // parts
 
@@ -94,8 +97,10 @@ def tile_unpacker(format: Format) -> Callable[..., None]:
         for index in range(depth):
             block, part = block_at(tile, index), index % parts
             fetch_ahead(tile + index * part_bytes, part_bytes, False)
+            held = float_bits(zeros(1, BLOCK))
             for i in range(8):
-                store(as_words(plain) + i * BLOCK, codes(block, part * 8 + i, 0, BLOCK))
+                four, held = codes(block, part * 8 + i, 0, BLOCK, held)
+                store(as_words(plain) + i * BLOCK, four)
             for run in range(runs):
                 store(plain + (8 + run) * BLOCK, scale(block, part * runs + run, 0, BLOCK))
                 if has_minimum:

@@ -12,9 +12,6 @@ from .fields import NIBBLES, Unpacker, from_bit, halves, level_codes, offsets, w
 from .language import inline
 from .simd import Vector, from_half_bits, gather_from, to_float
 
-BITS_TO_BYTES = 0x01020408  # a nibble times this has one of its bits in each byte's fourth place
-SIGNS = 0x08080808
-
 
 def grid_words(format: Format) -> list[int]:
     """A word for each point. Its low nibbles are the first four sizes, and its high ones any others."""
@@ -34,6 +31,12 @@ def with_parity(seven: Vector) -> Vector:
     folded = seven ^ (seven << 4)
     folded = folded ^ (folded << 2)
     return seven | ((folded ^ (folded << 1)) & 128)
+
+
+@inline
+def _in_bytes(signs: Vector) -> Vector:
+    """Each of the lowest four bits becomes the fourth bit of a byte. The product has four shifted copies."""
+    return ((signs & 15) * 0x01020408) & 0x08080808
 
 
 def grid_unpacker(format: Format) -> Unpacker:
@@ -125,16 +128,19 @@ def grid_unpacker(format: Format) -> Unpacker:
     }[format.name]
 
     @inline
-    def codes(block: Bytes, i: int, row: int, lanes: int) -> Vector:
+    def codes(block: Bytes, i: int, row: int, lanes: int) -> tuple[Vector, Vector]:
+        """Eight columns at once, because looking a point up takes longer than all else."""
         index, signs = read_point(block, i // words_per_point, row, lanes)
-        sizes = grid(index)
+        first = grid(index)
         if words_per_point == 2:
-            sizes = (sizes >> (i % 2 * 4)) & NIBBLES
-        return levels(sizes | ((((signs >> (i % 2 * 4)) & 15) * BITS_TO_BYTES) & SIGNS))
+            first, second = first & NIBBLES, (first >> 4) & NIBBLES
+        else:
+            second = grid(read_point(block, i + 1, row, lanes)[0])
+        return levels(first | _in_bytes(signs)), levels(second | _in_bytes(signs >> 4))
 
     @inline
     def scale(block: Bytes, run: int, row: int, lanes: int) -> Vector:
         block_scale, factor = read_factor(block, run, row, lanes)
         return block_scale * unit * to_float((factor << 1) | 1)
 
-    return Unpacker(codes, scale, scale)
+    return Unpacker(codes, scale, scale, in_pairs=True)
