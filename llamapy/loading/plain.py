@@ -7,7 +7,8 @@ from ..formats.locate import PathLike, open_checkpoint
 from ..model import Config, TransformerWeights
 from ..tokenizer import TypedBPE
 from ..tokenizer.scored_bpe import ByteLevelBPE, ScoredBPE
-from ..tokenizer.tokenizer_json import SPLITS, scores_from_merges
+from ..tokenizer.splits import SPLITS
+from ..tokenizer.tokenizer_json import scores_from_merges
 from .resources import at_context
 
 

@@ -1,44 +1,12 @@
 """Between a `Vocabulary` and the pipeline that a `tokenizer.json` describes."""
 
 import json
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..errors import Error
 from ..progress import notice
+from .splits import GPT_2, SPLITS
 from .vocabulary import BYTE_SPELLINGS, SPECIAL, TokenType, Vocabulary
-
-
-class Split(NamedTuple):
-    patterns: tuple[str, ...]  # each cuts up what the one before left
-    whole_words: bool = False  # a word that is a token is not merged anew
-    adds_bos: bool = False
-
-
-_SPACES = r"\s+(?!\S)|\s+"
-_GPT_2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|" + _SPACES
-_LEAD = r"[^\r\n\p{L}\p{N}]?"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_ENDINGS = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_WORDS = rf"{_ENDINGS}|{_LEAD}\p{{L}}+|"
-_CASED_WORDS = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|"
-_WHOLE_CASED_WORDS = _CASED_WORDS.replace("|", f"{_ENDINGS}?|")
-_SIGNS, _BREAKS = r"| ?[^\s\p{L}\p{N}]+", r"|\s*[\r\n]+|" + _SPACES
-_LLAMA_3 = _WORDS + r"\p{N}{1,3}" + _SIGNS + r"[\r\n]*" + _BREAKS
-
-# By GGUF's names. Where several mean the same, the first is the one to write.
-SPLITS = {
-    name: split
-    for names, split in {
-        "llama-bpe llama3 llama-v3 falcon3": Split((_LLAMA_3,), True, True),
-        "smaug-bpe dbrx": Split((_LLAMA_3,)),
-        "qwen2 deepseek-r1-qwen": Split((_WORDS + r"\p{N}" + _SIGNS + r"[\r\n]*" + _BREAKS,)),
-        "smollm starcoder refact command-r": Split((r"\p{N}", _GPT_2)),
-        "gpt-2 phi-2 mpt olmo": Split((_GPT_2,)),
-        "gpt-4o": Split((_WHOLE_CASED_WORDS + r"\p{N}{1,3}" + _SIGNS + r"[\r\n/]*" + _BREAKS,), True),
-        "tekken pixtral": Split((_CASED_WORDS + r"\p{N}" + _SIGNS + r"[\r\n/]*" + _BREAKS,), True, True),
-    }.items()
-    for name in names.split()
-}
 
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
 _MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
@@ -163,9 +131,10 @@ def _patterns(step: dict[str, Any]) -> list[str | None]:
         case {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}:
             return [pattern]
         case {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Removed", "invert": True}:
-            return [pattern]  # the same, since our patterns leave nothing between their matches
+            # The same, if nothing is left between the matches, as with each pattern that splits alone.
+            return [pattern if any(split.patterns == (pattern,) for split in SPLITS.values()) else None]
         case {"type": "Digits", "individual_digits": True}:
             return [r"\p{N}"]
         case {"type": "ByteLevel", "add_prefix_space": False}:
-            return [_GPT_2] if step["use_regex"] else []
+            return [GPT_2] if step["use_regex"] else []
     return [None]

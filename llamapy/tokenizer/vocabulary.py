@@ -28,7 +28,7 @@ class Vocabulary:
     scores: list[float] | None = None  # the best-scoring piece is made first
     adds_space: bool = False
     merges: list[str] | None = None  # "left right", the earliest first
-    split: str | None = None  # which of `tokenizer_json.SPLITS` cuts a text into words before that
+    split: str | None = None  # which of `splits.SPLITS` cuts a text into words before that
     strips_after_special: bool | None = None  # Phi-3's special tokens swallow the white space after them
 
     def strips(self, spelling: str) -> bool:

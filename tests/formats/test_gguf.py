@@ -46,8 +46,9 @@ def test_stories260k_tells_the_greedy_story(data):
     assert llamapy.load(data / "stories260K.gguf").config.tied_classifier
 
 
-def test_llama_cpp_s_tokenizer_cases(data):
-    path = data / "ggml-vocab-llama-spm.gguf"
+@pytest.mark.parametrize("name", ["llama-spm", "deepseek-llm", "deepseek-coder"])
+def test_llama_cpp_s_tokenizer_cases(data, name):
+    path = data / f"ggml-vocab-{name}.gguf"
     texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
     expected = [
         list(map(int, line.split())) for line in path.with_suffix(".gguf.out").read_text().splitlines()
@@ -56,7 +57,12 @@ def test_llama_cpp_s_tokenizer_cases(data):
     assert len(texts) > 40
     assert [tokenizer.encode(text) for text in texts] == expected
     assert [tokenizer.decode(tokens) for tokens in expected] == texts
-    assert tokenizer.encode("This is 🦙.cpp", bos=True) == [
+    assert tokenizer.vocabulary().split == (None if name == "llama-spm" else name)
+
+
+def test_llama_2_s_vocabulary_is_a_tokenizer_and_no_model(data):
+    path = data / "ggml-vocab-llama-spm.gguf"
+    assert open_tokenizer(path).encode("This is 🦙.cpp", bos=True) == [
         1,
         910,
         338,

@@ -1,6 +1,7 @@
 """Against llama.cpp's own programs, where they are on the PATH."""
 
 import json
+import re
 import shutil
 import subprocess
 
@@ -145,7 +146,11 @@ def unsplit(tmp_path_factory):
     return folder / "m.gguf"
 
 
-@pytest.mark.parametrize("split", ["llama-bpe", "qwen2", "smollm", "gpt-2", "smaug-bpe", "tekken", "gpt-4o"])
+SPLITS = ["llama-bpe", "qwen2", "smollm", "gpt-2", "smaug-bpe", "tekken", "gpt-4o", "pixtral"]
+SPLITS += ["deepseek-llm", "deepseek-coder", "deepseek-v3"]
+
+
+@pytest.mark.parametrize("split", SPLITS)
 def test_words_are_split_as_it_splits_them(tmp_path, unsplit, split):
     keys = {"tokenizer.ggml.pre": split, "tokenizer.ggml.add_bos_token": None}
     path = edit_gguf(unsplit, tmp_path / "m.gguf", keys)
@@ -154,8 +159,12 @@ def test_words_are_split_as_it_splits_them(tmp_path, unsplit, split):
     text = TEXT + " ".join(
         text for text in AWKWARD[:-1] if split not in ("tekken", "gpt-4o") or "Ａ" not in text
     )
+    if split == "deepseek-llm":  # it keeps digits together, of which the real vocabulary merges none
+        text = re.sub(r"(\d)(?=\d)", r"\1.", text)
+    if split in ("deepseek-llm", "deepseek-coder"):  # it matches no white space by a range of characters
+        text = text.replace("\u2028", "")
     assert tokenizer.encode(text, tokenizer.adds_bos) == their_tokens(path, text)
-    assert tokenizer.vocabulary().split == split
+    assert tokenizer.vocabulary().split == split.replace("pixtral", "llama-bpe")
 
 
 def test_a_sentencepiece_vocabulary_is_read_as_it_reads_it(tmp_path, wide_gguf):

@@ -8,7 +8,8 @@ from ...errors import Error
 from ...progress import notice
 from ...system.nesting import parse_json
 from ...tokenizer import HuggingFaceTokenizer, Tokenizer, TokenType, TypedBPE, Vocabulary
-from ...tokenizer.tokenizer_json import SPLITS, scores_from_merges
+from ...tokenizer.splits import SPLITS
+from ...tokenizer.tokenizer_json import scores_from_merges
 from ...tokenizer.vocabulary import SPECIAL
 from ..checkpoint import valid_id, valid_ids
 
