@@ -203,7 +203,7 @@ def test_mxfp4_stays_at_its_width_and_leaves_exactly(tmp_path):
         ("gemma4", {"per_layer_config": {"1": {"intermediate_size": 9}}}, "per_layer_config"),
         ("gpt-oss", {"swiglu_limit": 5.0}, "swiglu_limit"),
         ("phi3", {"rope_parameters": {"partial_rotary_factor": 0.25}}, "RoPE cannot turn 3"),
-        ("ministral3", {"quantization_config": {"quant_method": "fp8"}}, "fp8"),
+        ("ministral3", {"quantization_config": {"quant_method": "gptq"}}, "gptq"),
     ],
 )
 def test_what_is_not_computed_is_refused_by_name(tmp_path, family, settings, cause):

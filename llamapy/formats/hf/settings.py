@@ -9,6 +9,7 @@ from ...families.llama import without
 from ...graph.rope_scaling import YARN_TURNS, RopeScaling, yarn_magnitude
 from ...model import Config
 from ..diagnose import check_settings
+from .quantization import check_quantization
 
 # Models that also take images or sound, with the text model that each has unless it names another.
 WRAPPERS = {"gemma3": "gemma3_text", "gemma4": "gemma4_text", "gemma4_unified": "gemma4_unified_text"}
@@ -36,7 +37,7 @@ def _text_settings(given: dict[str, Any]) -> dict[str, Any]:
         raise Error("the setting text_config is missing")
     # Whether there is a classifier is the wrapper's say.
     outer = {"tie_word_embeddings": given.get("tie_word_embeddings", True)}
-    outer |= {key: given[key] for key in ("quantization_config", "auto_map") if key in given}
+    outer |= {key: given[key] for key in ("quantization_config", "quantization", "auto_map") if key in given}
     return {"model_type": WRAPPERS[given["model_type"]]} | text | outer
 
 
@@ -48,10 +49,7 @@ def _supported_family(given: dict[str, Any]) -> Family:
         raise Error(
             f"model_type {model_type!r:.40} is not supported, only {', '.join([*FAMILIES, *WRAPPERS])}"
         )
-    method = given.get("quantization_config")
-    if method and (name := method.get("quant_method") if isinstance(method, dict) else method) != "mxfp4":
-        remedy = "use the unquantised weights, or GGUF"
-        raise Error(f"quantization_config ({name!s:.40}) is not supported; {remedy}")
+    check_quantization(given)
     # Phi's own code is what transformers has since taken in.
     if "AutoModelForCausalLM" in (code := str(given.get("auto_map"))) and "modeling_phi3.Phi3For" not in code:
         raise Error("auto_map says that the model needs code of its own, which llamapy never runs")

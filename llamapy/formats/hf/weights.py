@@ -13,18 +13,21 @@ from ...quant.formats import BF16, BLOCK, F16, F32, MXFP4, Format
 from .. import pickles
 from ..checkpoint import StoredTensor, Tensors
 from ..diagnose import about, check_present, read_head, read_json
+from .quantization import FP8_FORMATS, REMEDY
 
 # In order of preference; each is whole, or in shards with an index.
 WEIGHT_FILES = "model.safetensors", "pytorch_model.bin"
+ADAPTER_FILES = "adapter_model.safetensors", "adapter_model.bin"
 _BYTES = Format("u8", 24, (("values", np.uint8, BLOCK),))
-_FORMATS = {"F32": F32, "F16": F16, "BF16": BF16}
-_PACKED = "_blocks", "_scales"  # the two tensors of bytes that hold an MXFP4 matrix
+_FORMATS = {"F32": F32, "F16": F16, "BF16": BF16} | FP8_FORMATS
+# The ends of the keys that may hold plain bytes: the two tensors of an MXFP4 matrix, and FP8's exponents.
+_PACKED = "_blocks", "_scales", "_scale", "_scale_inv"
 _TEXT_MODEL = re.compile(
     r"(?:language_model\.model|model\.language_model)\.(.*)|(?:language_model\.)?(lm_head.*)"
 )
 
 
-def read_tensors(files: list[Path], multimodal: bool) -> Tensors:
+def read_tensors(files: list[Path], multimodal: bool = False) -> Tensors:
     stored: Tensors = {}
     for file in files:
         with about(file):
@@ -33,12 +36,16 @@ def read_tensors(files: list[Path], multimodal: bool) -> Tensors:
             if twice := found.keys() & stored.keys():
                 raise Error(f"the tensor {min(twice)!r} is in another shard too")
             stored |= found
-    if multimodal:
-        matches = filter(None, map(_TEXT_MODEL.fullmatch, stored))
-        stored = {x[2] or f"model.{x[1]}": stored[x[0]] for x in matches}
+    stored = text_model(stored) if multimodal else stored
     for key in [key.removesuffix("_blocks") for key in stored if key.endswith("_blocks")]:
         stored[key] = _mxfp4(key, stored.pop(f"{key}_blocks"), stored.pop(f"{key}_scales", None))
     return stored
+
+
+def text_model(stored: Tensors) -> Tensors:
+    """Of a model that also takes images or sound."""
+    matches = filter(None, map(_TEXT_MODEL.fullmatch, stored))
+    return {x[2] or f"model.{x[1]}": stored[x[0]] for x in matches}
 
 
 def weight_files(folder: Path, member: Path | None) -> list[Path]:
@@ -68,6 +75,8 @@ def _read_safetensors(file: Path) -> Tensors:
     for key in opened.offset_keys():
         stored = opened.get_slice(key)
         shape, dtype = tuple(stored.get_shape()), stored.get_dtype()
+        if key.endswith(".qweight"):  # early ones do not say so in config.json
+            raise Error(f"these weights are quantised by GPTQ or AWQ, which is not supported; {REMEDY}")
         if not (format := _BYTES if dtype == "U8" and key.endswith(_PACKED) else _FORMATS.get(dtype)):
             raise Error(f"the tensor {key!r} is {dtype}; {', '.join(_FORMATS)} are supported")
         tensors[key] = StoredTensor.in_file(file, offset, shape, format)
