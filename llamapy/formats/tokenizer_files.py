@@ -1,21 +1,29 @@
 """Opening a tokenizer file of any kind, and finding the one that belongs to a model."""
 
+import os
 import re
 from pathlib import Path
 
 from ..errors import Error
 from ..progress import notice
 from ..tokenizer import HuggingFaceTokenizer, SentencePieceTokenizer, Tokenizer, TokenizerBin
+from . import bpe_files
 from .diagnose import about, is_pickle, read_head
 from .gguf import header, vocabulary
 
 MAX_TOKENIZER_BYTES = 128 << 20  # bytes; real ones reach about 35 MB
+FOLDER_FILES = "tokenizer.json", "tokenizer.model", *bpe_files.READERS  # in order of preference
+NO_TOKENIZER = f"no {', '.join(FOLDER_FILES[:-1])} or {FOLDER_FILES[-1]} here"
 _TIKTOKEN = re.compile(rb"([A-Za-z0-9+/]+=* \d+\r?\n){2}")  # lines of base64 and a rank
 
 
 def is_tokenizer(head: bytes) -> bool:
     marked = re.search(rb'<unk>|<0x00>|"added_tokens"|"truncation"', head) or _TIKTOKEN.match(head)
     return bool(marked) and not head.startswith(b"LLAMAPY")
+
+
+def tokenizer_in(folder: Path) -> Path | None:
+    return next(filter(os.path.lexists, (folder / name for name in FOLDER_FILES)), None)
 
 
 def read_tokenizer(path: Path, rows: int = 0) -> Tokenizer:
@@ -27,6 +35,8 @@ def read_tokenizer(path: Path, rows: int = 0) -> Tokenizer:
         is_model = head.startswith((b"LLAMAPY", b"24ka")) or is_pickle(head)
         if is_model or path.stat().st_size > MAX_TOKENIZER_BYTES:
             raise Error("this is a model, or something else too large for a tokenizer")
+        if reader := bpe_files.READERS.get(path.name):
+            return reader(path)
         if head[2:4] == b"\0\0":  # the length of the longest piece, as a 32-bit integer
             return TokenizerBin(path.read_bytes())
         if re.match(rb'(\xef\xbb\xbf)?\s*\{\s*"', head):

@@ -16,7 +16,7 @@ _PART = 1 << 15  # characters
 
 _ENDS = ["</s>", "<|end_of_text|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>"]
 _ENDS += ["<eos>", "<end_of_turn>", "<turn|>"]  # Gemma's
-_MARKER = re.compile(r"<[|\uff5c].+[|\uff5c]>")  # fine-tunes often forget to mark these as special
+MARKER = re.compile(r"<[|\uff5c].+[|\uff5c]>")  # fine-tunes often forget to mark these as special
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
@@ -97,7 +97,7 @@ class Tokenizer(ABC):
             spelling: token
             for token in self._special_ids()
             if (spelling := self.spelling(token))
-            and (token == self.eos_id or _MARKER.fullmatch(spelling) or not self.piece(token))
+            and (token == self.eos_id or MARKER.fullmatch(spelling) or not self.piece(token))
         }
 
     @cached_property

@@ -60,11 +60,18 @@ class SentencePieceTokenizer(Tokenizer):
         return Vocabulary(spellings, types, scores, self.adds_space)
 
 
+_TOKEN_FLAGS = {"special", "single_word", "lstrip", "rstrip", "normalized"}
 # Byte-level BPE spells each byte as one visible character: itself if it is one, else the next from U+0100.
 _VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
     chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_VISIBLE)))
 }
+_NOT_UTF_8 = {0xC0, 0xC1, *range(0xF5, 0x100)}
+_SPELLING_OF = {byte: character for character, byte in _BYTE_OF.items()}
+
+
+def byte_level_spelling(piece: bytes) -> str:
+    return piece.decode("latin-1").translate(_SPELLING_OF)
 
 
 class HuggingFaceTokenizer(Tokenizer):
@@ -83,6 +90,8 @@ class HuggingFaceTokenizer(Tokenizer):
         added = library.get_added_tokens_decoder()
         self.vocab_size = max([library.get_vocab_size(with_added_tokens=False), *(i + 1 for i in added)])
         self._control = {token for token, entry in added.items() if entry.special}
+        # DeepSeek adds `ü` and the like. As bytes they could be part of no text, so they are the letters.
+        self._letters = {token for token, entry in added.items() if _BYTE_OF.get(entry.content) in _NOT_UTF_8}
 
         decoder = json.loads(library.decoder.__getstate__()) if library.decoder else {"type": "none"}
         steps = {step["type"]: step for step in decoder.get("decoders", [decoder])}
@@ -111,6 +120,23 @@ class HuggingFaceTokenizer(Tokenizer):
         fitted = HuggingFaceTokenizer(json.dumps(content, ensure_ascii=False).encode())
         fitted.unembedded = tuple(map(self.spelling, spare))
         return fitted
+
+    def with_tokens(self, entries: list[dict[str, Any]]) -> HuggingFaceTokenizer:
+        """With these among its added tokens. One that it has no id for gets the next."""
+        from tokenizers import AddedToken
+
+        present = {token.content for token in self._library.get_added_tokens_decoder().values()}
+        if not (entries := [entry for entry in entries if entry["content"] not in present]):
+            return self
+        library = deepcopy(self._library)
+        for entry in entries:
+            flags = {key: bool(entry[key]) for key in entry.keys() & _TOKEN_FLAGS}
+            library.add_tokens([AddedToken(entry["content"], **flags)])
+        return HuggingFaceTokenizer(library.to_str().encode())
+
+    def with_nfc(self) -> HuggingFaceTokenizer:
+        content = json.loads(self._library.to_str()) | {"normalizer": {"type": "NFC"}}
+        return HuggingFaceTokenizer(json.dumps(content, ensure_ascii=False).encode())
 
     def token_id(self, spelling: str) -> int | None:
         return self._library.token_to_id(spelling)
@@ -149,6 +175,8 @@ class HuggingFaceTokenizer(Tokenizer):
         spelling = "" if token in self._control else self.spelling(token)
         if not self._byte_level:
             return spelled_bytes(spelling)
+        if token in self._letters:
+            return spelling.encode()
         try:
             return bytes(_BYTE_OF[character] for character in spelling)
         except KeyError:  # an added token, which is plain text

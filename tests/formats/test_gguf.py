@@ -207,7 +207,7 @@ def test_a_tensor_past_4_gib(tmp_path, tiny_gguf):
             r"ffn_gate\.weight is \(172, 72\), but the config makes it \(64, 72\)",
         ),
         ({KEY + "pre": None}, "pre is None.*-z"),
-        ({KEY + "pre": "deepseek-v3"}, "pre is 'deepseek-v3'.*-z"),
+        ({KEY + "pre": "chameleon"}, "pre is 'chameleon'.*-z"),
         ({KEY + "model": "bert"}, "'bert' is not supported.*-z"),
         ({KEY + "merges": None}, "merges is missing.*-z"),
         (

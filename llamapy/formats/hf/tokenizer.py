@@ -1,34 +1,33 @@
 """The tokenizer of a Hugging Face folder, whose settings are spread over several files."""
 
-import os
 from pathlib import Path
 from typing import Any
 
 from ...errors import Error
 from ...progress import notice
-from ...tokenizer import Tokenizer, TokenType, TypedBPE, tokenizer_json
+from ...tokenizer import Tokenizer, tokenizer_json
 from ...tokenizer.wrappers import HuggingFaceTokenizer, SentencePieceTokenizer
-from .. import tokenizer_files
+from .. import bpe_files, tokenizer_files
 from ..checkpoint import valid_id
-from ..diagnose import about, check_settings, read_json
+from ..diagnose import about, read_json
+from .added_tokens import with_added_tokens
 
 
 def read_tokenizer(folder: Path, given: Path | None = None, vocab_size: int = 0) -> Tokenizer:
     settings, model_settings = read_json(folder / "tokenizer_config.json"), read_json(folder / "config.json")
     if "added_tokens_decoder" not in settings:  # an older folder
         settings |= read_json(folder / "special_tokens_map.json")
-    found = list(filter(os.path.lexists, [folder / "tokenizer.json", folder / "tokenizer.model"]))
-    if not (given or found):
-        raise Error("no tokenizer.json or tokenizer.model here; name a tokenizer with -z")
+    if not (file := given or tokenizer_files.tokenizer_in(folder)):
+        raise Error(f"{tokenizer_files.NO_TOKENIZER}; give -z with the base model's folder or hub id")
     if given:
         tokenizer = tokenizer_files.fitting_tokenizer([given], vocab_size)
     else:
-        tokenizer = tokenizer_files.read_tokenizer(found[0], vocab_size)
-    is_json = isinstance(tokenizer, HuggingFaceTokenizer)
-    if isinstance(tokenizer, SentencePieceTokenizer):
+        tokenizer = tokenizer_files.read_tokenizer(file, vocab_size)
+    is_json = isinstance(tokenizer, HuggingFaceTokenizer) and file.name not in bpe_files.READERS
+    if isinstance(tokenizer, SentencePieceTokenizer | HuggingFaceTokenizer):
         with about(folder / "tokenizer_config.json"):
             listed = read_json(folder / "added_tokens.json")
-            tokenizer = _with_added_tokens(tokenizer, settings, listed, vocab_size)
+            tokenizer = with_added_tokens(tokenizer, settings, listed, vocab_size)
     named = _named_tokens(settings)
 
     def special(name: str, default: int | None) -> int | None:
@@ -37,7 +36,9 @@ def read_tokenizer(folder: Path, given: Path | None = None, vocab_size: int = 0)
 
     tokenizer.eos_id = special("eos_token", tokenizer.eos_id)
     if not is_json:
-        tokenizer.adds_bos = bool(settings.get("add_bos_token", True))
+        tokenizer.adds_bos = bool(
+            settings.get("add_bos_token", tokenizer.adds_bos or file.name != "vocab.json")
+        )
     if not (is_json and tokenizer.adds_bos):  # whose file names it
         tokenizer.bos_id = special("bos_token", tokenizer.bos_id)
     if bool(settings.get("add_bos_token", tokenizer.adds_bos)) != tokenizer.adds_bos:
@@ -55,35 +56,6 @@ def _named_tokens(settings: dict[str, Any]) -> dict[str, str | None]:
     given |= extra if isinstance(extra, dict) else {}
     spelled = {name: x.get("content") if isinstance(x, dict) else x for name, x in given.items()}
     return {name: text for name, text in spelled.items() if isinstance(text, str | None)}
-
-
-def _with_added_tokens(
-    tokenizer: Tokenizer, settings: dict[str, Any], listed: dict[str, Any], rows: int
-) -> Tokenizer:
-    """A fine-tune's own tokens follow those of `tokenizer.model`."""
-    with check_settings(settings):
-        added = {int(token): {"content": spelling, "special": True} for spelling, token in listed.items()}
-        decoder = dict(settings.get("added_tokens_decoder") or {})
-        added |= {int(token): dict(entry) for token, entry in decoder.items()}
-        new = [(i, str(added[i]["content"])) for i in sorted(added) if i >= tokenizer.vocab_size]
-    tokenizer.unembedded = tuple(spelling for token, spelling in new if 0 < rows <= token)
-    new = new[: len(new) - len(tokenizer.unembedded)]
-    if not new:
-        return tokenizer
-    if new[-1][0] != tokenizer.vocab_size + len(new) - 1:
-        raise Error(f"the added tokens do not follow on from the {tokenizer.vocab_size} of tokenizer.model")
-    try:
-        vocabulary = tokenizer.vocabulary()
-    except Error as error:
-        raise Error(f"added tokens are not supported with {error}; name a tokenizer.json with -z") from None
-    vocabulary.spellings += [spelling for _, spelling in new]
-    vocabulary.types += [TokenType.CONTROL if added[i].get("special") else TokenType.ADDED for i, _ in new]
-    vocabulary.scores = (vocabulary.scores or []) + [0.0] * len(new)
-    legacy = settings.get("legacy") is not False  # transformers' word for a space after each special token
-    extended = TypedBPE.of(vocabulary) if legacy else HuggingFaceTokenizer.of(vocabulary, False)
-    extended.unembedded = tokenizer.unembedded
-    extended.bos_id, extended.eos_id = tokenizer.bos_id, tokenizer.eos_id
-    return extended
 
 
 def tokenizer_contents(tokenizer: Tokenizer) -> dict[str, Any]:
