@@ -49,13 +49,14 @@ def load(
     *,
     cache_memory: int | str | None = None,
     chat_template: str | None = None,
+    lora: PathLike | None = None,
     progress: Progress = no_progress,
 ) -> Model:
-    """Open a `.bin`, GGUF or PyTorch file, a Hugging Face or Meta folder, or a hub id."""
+    """Open a `.bin`, GGUF or PyTorch file, a Hugging Face or Meta folder, an adapter, or a hub id."""
     options: dict[str, Any] = {"threads": threads, "context": context, "quantize": quantize}
     options |= {"cache_memory": cache_memory, "speculate": speculate, "chat_template": chat_template}
     with Inputs() as inputs:
-        plan = plan_load(source, tokenizer, draft, device, gpu_layers, progress, **options)
+        plan = plan_load(source, tokenizer, draft, device, gpu_layers, progress, lora=lora, **options)
     model = Model(plan, progress)
     inputs.check_unchanged()
     return model

@@ -46,6 +46,7 @@ def export(
     calibration_text: str | None = None,
     seed: int = 0,
     chat_template: str | None = None,
+    lora: PathLike | None = None,
     progress: Progress = no_progress,
 ) -> Exported:
     """Write anything that `load` opens in a file format, in `dtype`, as a GGUF's name says, or as stored."""
@@ -59,7 +60,7 @@ def export(
     template = chat_template and template_text(chat_template)
 
     with Inputs() as inputs, ExitStack() as stack:
-        original = open_checkpoint(source, tokenizer, progress).with_template(template)
+        original = open_checkpoint(source, tokenizer, progress, lora=lora).with_template(template)
         if template:
             ChatTemplate(template, original.tokenizer)  # a damaged one must not be stored
         if format == "gguf" and not dtype:

@@ -9,7 +9,9 @@ from typing import Any, NoReturn
 QUANTIZED_DTYPES = "q8_0", "q4_0", "q4_k_m", "q5_k_m", "q6_k", "iq4_xs"
 DTYPES = "f32", "f16", "bf16", *QUANTIZED_DTYPES
 HUB_ID = "owner/name[/file][:Q4_K_M][@revision]"
-MODEL_HELP = f"a .bin, GGUF or PyTorch file, a Hugging Face or Meta folder, or a hub id ({HUB_ID})"
+MODEL_HELP = (
+    f"a .bin, GGUF or PyTorch file, a Hugging Face or Meta folder, an adapter, or a hub id ({HUB_ID})"
+)
 DEVICE_HELP = "cuda: an NVIDIA GPU; numpy: the slow reference, which compiles nothing"
 _TEXT_OPTIONS = {"-i": "--prompt", "-y": "--system"}
 _TEXT_OPTIONS |= {name: name for name in ("--prompt", "--system", "--stop", "--regex")}
@@ -73,7 +75,7 @@ def parse(argv: list[str]) -> Namespace:
 
 def _model(parser: ArgumentParser, name: str = "MODEL") -> None:
     parser.add_argument("model", metavar=name, help=MODEL_HELP)
-    parser.add_argument("-z", "--tokenizer", metavar="FILE", help="tokenizer.bin, .model, .json or GGUF")
+    parser.add_argument("-z", "--tokenizer", metavar="PATH", help="its file, or a model's folder or hub id")
 
 
 def _question(parser: ArgumentParser) -> None:
@@ -95,6 +97,10 @@ def _template(parser: ArgumentParser) -> None:
     parser.add_argument("--chat-template", metavar="FILE_OR_NAME", help=summary)
 
 
+def _lora(parser: ArgumentParser) -> None:
+    parser.add_argument("--lora", metavar="PATH", help="merge this PEFT adapter: a folder or a hub id")
+
+
 def _threads(parser: ArgumentParser) -> None:
     parser.add_argument("--threads", type=int, metavar="N", help="default: the usable physical cores")
 
@@ -104,6 +110,7 @@ def _loading(parser: ArgumentParser, context: str = "default and limit: the trai
     parser.add_argument("--context", type=int, metavar="N", help=context)
     _quantize(parser, "quantise while loading")
     _template(parser)
+    _lora(parser)
     parser.add_argument("--cache-memory", metavar="SIZE", help="the KV cache's limit, such as 2GB")
     parser.add_argument(
         "--device", type=str.lower, choices=["cpu", "cuda", "numpy"], default="cpu", help=DEVICE_HELP
@@ -188,6 +195,7 @@ def _serve(parser: ArgumentParser) -> None:
 def _export(parser: ArgumentParser) -> None:
     add, formats = parser.add_argument, ["bin", "llama2c-v0", "llama2c-v1", "llama2c-v2", "gguf", "hf"]
     add("output", metavar="OUTPUT")
+    _lora(parser)
     _template(parser)
     add("--dtype", type=str.lower, choices=DTYPES, help="default: as a GGUF output's name says, or as stored")
     add("--format", type=str.lower, choices=formats, help="default: gguf for a .gguf name, else bin")

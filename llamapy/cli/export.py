@@ -23,6 +23,7 @@ def main(options: Namespace) -> None:
             calibration_text=text,
             seed=options.seed,
             chat_template=chat_template(options),
+            lora=options.lora,
             progress=progress,
         )
     source_bytes, files = exported

@@ -16,7 +16,7 @@ def main(options: Namespace) -> None:
         raise Error(f"{options.model} is a path here, or no hub id; write owner/name")
     needs = Needs(memory=usable_memory(), quantize=options.quantize)
     with progress_bars() as progress:
-        source = open_checkpoint(path := local_path(options.model, progress, needs))
+        source = open_checkpoint(path := local_path(options.model, progress, needs), None, progress, needs)
     size = sum(file.stat().st_size for file in source.files)
     facts = {"name": options.model, "bytes": size, "path": str(path)}
     print_report(options, facts, {options.model: megabytes(size), "in": str(path)})

@@ -4,9 +4,10 @@ import os
 import re
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ..errors import Error
-from ..progress import Progress, no_progress
+from ..progress import Progress, no_progress, notice
 from ..tokenizer import Tokenizer
 from . import bin, llama2c, pytorch
 from .checkpoint import Checkpoint
@@ -15,7 +16,10 @@ from .gguf import header as gguf_header
 from .gguf import reader as gguf
 from .gguf import vocabulary as gguf_vocabulary
 from .hub.needs import Needs
-from .tokenizer_files import fitting_tokenizer, is_tokenizer, read_tokenizer
+from .tokenizer_files import NO_TOKENIZER, fitting_tokenizer, is_tokenizer, read_tokenizer, tokenizer_in
+
+if TYPE_CHECKING:  # most starts have no adapter, and do not import this
+    from .lora.merging import Adapter
 
 type PathLike = str | os.PathLike[str]
 _NO_LIMIT = Needs()
@@ -26,11 +30,66 @@ def open_checkpoint(
     tokenizer: PathLike | None = None,
     progress: Progress = no_progress,
     needs: Needs = _NO_LIMIT,
+    lora: PathLike | None = None,
 ) -> Checkpoint:
-    path = local_path(source, progress, needs._replace(tokenizer=not tokenizer))
-    tokenizer_path = Path(tokenizer).expanduser() if tokenizer else None
+    """An adapter as the source is merged into the model that it names, and `lora` is merged after that."""
+    given = _given_tokenizer(tokenizer, progress)
+    adapters = [] if lora is None else [_adapter(local_path(lora, progress, Needs(adapter=True)))]
+    path = local_path(source, progress, needs._replace(tokenizer=not (given or adapters)))
+    if _is_adapter(path):
+        adapters.insert(0, adapter := _adapter(path))
+        with adapter.about_base():
+            path = local_path(adapter.base(), progress, needs._replace(tokenizer=False))
+            if _is_adapter(path):
+                raise Error(f"{path} is an adapter too")
+            base = _read_base(path, given, adapters)
+    else:
+        base = _read_base(path, given, adapters)
+    if not (adapters or (given and given.is_dir())):
+        return base
+    from .fine_tunes import fine_tuned
+
+    return fine_tuned(base, adapters, given)
+
+
+def _given_tokenizer(tokenizer: PathLike | None, progress: Progress) -> Path | None:
+    """A file, or a folder that has one."""
+    if not tokenizer:
+        return None
+    path = local_path(tokenizer, progress, Needs(weights=False))
+    if path.is_dir() and not tokenizer_in(path):
+        raise Error(f"{tokenizer}: {NO_TOKENIZER}; give -z a folder that has one, or a tokenizer's file")
+    return path.parent if path.name == "vocab.json" and path.exists() else path  # it is only a part of one
+
+
+def _adapter(path: Path) -> Adapter:
+    from .lora.merging import Adapter
+
+    return Adapter(path)
+
+
+def _is_adapter(path: Path) -> bool:
+    """A folder that also has a whole model is that model."""
+    if not path.is_dir():
+        return path.name.startswith(("adapter_model.", "adapter_config."))
+    with about(path):
+        names = os.listdir(path)
+    if "adapter_config.json" not in names or _has_hf_model(names):
+        return False
+    return any(name.startswith("adapter_model.") for name in names) or not gguf.first_shards(names)
+
+
+def _read_base(path: Path, given: Path | None, adapters: list[Adapter]) -> Checkpoint:
+    """An adapter's tokenizer may have outgrown the base model, so it only stands in for a missing one."""
     with about(path):
         path = _model_in(path) if path.is_dir() else path
+    if adapters and path.is_dir():
+        spare = [given, *(tokenizer_in(adapter.folder) for adapter in adapters)]
+        given = None if tokenizer_in(path) else next(filter(None, spare), None)
+    return _read(path, tokenizer_in(given) if given and given.is_dir() else given)
+
+
+def _read(path: Path, tokenizer_path: Path | None) -> Checkpoint:
     with about(path):
         if path.is_dir() or path.name == "config.json":
             from .hf import reader as hf
@@ -76,12 +135,14 @@ def open_tokenizer(
     source: PathLike, tokenizer: PathLike | None = None, progress: Progress = no_progress
 ) -> Tokenizer:
     """A model's tokenizer, if possible without its weights, or a tokenizer file."""
+    given = _given_tokenizer(tokenizer, progress)
+    if given and given.is_dir():
+        return open_tokenizer(given)
     path = local_path(source, progress, Needs(weights=bool(tokenizer), tokenizer=False))
-    given = Path(tokenizer).expanduser() if tokenizer else None
     with about(path):
         names = set(os.listdir(path)) if path.is_dir() and not given else set()
         is_meta = "params.json" in names and "config.json" not in names
-        if names & {"tokenizer.json", "tokenizer.model"} and not is_meta:
+        if names and tokenizer_in(path) and not is_meta:
             from .hf import tokenizer as hf
 
             return hf.read_tokenizer(path)
@@ -93,7 +154,7 @@ def open_tokenizer(
             return gguf_vocabulary.with_special_tokens(read_tokenizer(given), keys)
         if is_tokenizer(head):
             return read_tokenizer(given or path)
-    return open_checkpoint(path, given).tokenizer
+    return open_checkpoint(path, given, progress).tokenizer
 
 
 def local_path(source: PathLike, progress: Progress = no_progress, needs: Needs = _NO_LIMIT) -> Path:
@@ -107,10 +168,16 @@ def local_path(source: PathLike, progress: Progress = no_progress, needs: Needs 
     return Path(source).expanduser()
 
 
+def _has_hf_model(names: list[str]) -> bool:
+    return "config.json" in names and any(re.match(r"model.*\.safetensors|pytorch_model", x) for x in names)
+
+
 def _model_in(folder: Path) -> Path:
     """The model file in a folder, or the folder itself if it has a Hugging Face model, which we prefer."""
     names = sorted(file.name for file in folder.iterdir())
-    if "config.json" in names and any(re.match(r"model.*\.safetensors|pytorch_model", x) for x in names):
+    if _has_hf_model(names):
+        if "adapter_config.json" in names:
+            notice(f"the adapter beside this model is left out; to merge it, give --lora {folder}")
         return folder
     if "params.json" in names and "config.json" not in names:
         return folder / "params.json"

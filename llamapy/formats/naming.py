@@ -1,12 +1,13 @@
 """Between another format's tensors and ours: their names, how they are fused, and the order of their rows."""
 
 import re
-from collections.abc import Container, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from ..errors import Error
 from ..families import FAMILIES
 from ..families.assembly import Shape, tensor_shapes
 from ..families.llama import Names
@@ -42,14 +43,37 @@ class Naming:
         tensors = {name: self._adjusted(config, name, x, inwards=False) for name, x in tensors.items()}
         return {key: x for place in self._places(config) for key, x in place.written(tensors)}
 
-    def _places(self, config: Config, stored: Tensors | None = None) -> list[Place]:
-        """A damaged config may ask for millions of layers, so this stops at a tensor that is not stored."""
+    def edited(
+        self, config: Config, tensors: Tensors, edits: dict[str, Callable[[StoredTensor], StoredTensor]]
+    ) -> Tensors:
+        """Those of our tensors that change, in float32, if each edit is made to the tensor that has its key
+        in this format. An expert's matrix is given to an edit as (outputs, inputs)."""
+        spellings = {re.sub(r"(?<=experts\.)\d+", "0", key) for key in edits}
+        places = self._places(config, spellings, complete=False)
+        changed: Tensors = {}
+        unplaced = edits.keys() - {self.key(name, config.family) for name in _unused(config, places)}
+        for place in (replace(x, transposes=False) for x in places if x.key.replace("*", "0") in spellings):
+            own = {
+                x: self._adjusted(config, x, views.widened(tensors[x]), inwards=False) for x in place.parts
+            }
+            stored = {key: edits[key](x) if key in edits else x for key, x in place.written(own)}
+            changed |= {name: self._adjusted(config, name, x, inwards=True) for name, x in place.read(stored)}
+            unplaced -= stored.keys()
+        if unplaced:
+            raise Error(f"the tensor {min(unplaced)!r} has no place in this model")
+        return changed
+
+    def _places(
+        self, config: Config, stored: Container[str] | None = None, complete: bool = True
+    ) -> list[Place]:
+        """A damaged config may ask for millions of layers, so this stops at a tensor that is not stored,
+        if the file should be `complete`."""
         places: dict[str, Place] = {}
         interleaves = self.format == "hf" and FAMILIES[config.family].hf_interleaves_experts
         for name, shape in tensor_shapes(config):
             key = self.key(name, config.family, stored or ())
             places.setdefault(key, Place(key, config, interleaves, {})).parts[name] = shape
-            if stored is not None and key.replace("*", "0") not in stored:
+            if complete and stored is not None and key.replace("*", "0") not in stored:
                 break
         return list(places.values())
 
@@ -74,6 +98,7 @@ class Place:
     config: Any
     interleaves: bool  # see `Family.hf_interleaves_experts`
     parts: dict[str, Shape]
+    transposes: bool = True  # its experts' matrices, if it interleaves them
 
     def shapes(self, stored: Tensors) -> Iterator[tuple[str, Shape]]:
         """What the file should have."""
@@ -142,7 +167,7 @@ class Place:
 
     def _is_transposed(self, tensor: StoredTensor | None) -> bool:
         floats = tensor is not None and not tensor.format.quantized
-        return self.interleaves and floats and len(self._matrices[0]) == 3
+        return self.interleaves and self.transposes and floats and len(self._matrices[0]) == 3
 
 
 def fused_in_gguf(config: Config) -> list[list[str]]:

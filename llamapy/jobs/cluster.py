@@ -7,12 +7,14 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import islice
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 from ..api import load
 from ..errors import Error, missing_extra
 from ..formats.locate import open_checkpoint
+from ..formats.lora.merging import Adapter
 from ..progress import notice
 from .rows import Row
 from .worker import Record, Worker
@@ -46,12 +48,15 @@ class Cluster:
     def __init__(self, ray: Any, loading: dict[str, Any], defaults: dict[str, Any]) -> None:
         self._ray = ray
         # Workers run in another folder.
-        files = [key for key in ("source", "tokenizer", "draft") if loading[key]]
+        files = [key for key in ("source", "tokenizer", "draft", "lora") if loading[key]]
         paths = {key: os.path.abspath(loading[key]) for key in files if os.path.exists(loading[key])}
         loading = loading | paths
         for key in paths.keys() - {"tokenizer"}:  # so that this process too knows which files the job reads
             with suppress(Error):  # the workers report it
-                open_checkpoint(paths[key], loading["tokenizer"])
+                if key == "lora":
+                    Adapter(Path(paths[key]))
+                else:
+                    open_checkpoint(paths[key], loading["tokenizer"])
         count, cpus, gpus = share_out(ray, loading)
         notice(f"starting {count} Ray worker{'s' * (count > 1)}")
         limits = {"max_concurrency": CALLS_PER_WORKER, "max_restarts": RESTARTS, "max_task_retries": RESTARTS}

@@ -49,6 +49,7 @@ def plan_load(
     gpu_layers: int | None,
     progress: Progress,
     chat_template: str | None = None,
+    lora: PathLike | None = None,
     **options: Any,  # the others of `LoadPlan`
 ) -> LoadPlan:
     if options["quantize"] not in (None, *QUANTIZED_DTYPES):
@@ -57,7 +58,7 @@ def plan_load(
         raise Error("a draft model is only used to speculate, which is turned off")
     template, chosen = chat_template and template_text(chat_template), open_device(device, gpu_layers)
     needs = Needs() if chosen.gpu else Needs(memory=usable_memory(), quantize=options["quantize"])
-    sources = [open_checkpoint(source, tokenizer, progress, needs).with_template(template)]
+    sources = [open_checkpoint(source, tokenizer, progress, needs, lora).with_template(template)]
     if draft is not None:
         sources.append(open_draft(draft, tokenizer, sources[0], progress))
     return LoadPlan(sources, chosen, **options)

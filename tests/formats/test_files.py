@@ -310,7 +310,7 @@ def test_folders_that_are_no_whole_model(tmp_path, tiny_gguf):
     with pytest.raises(Error, match=r"no config\.json"):
         llamapy.load(tmp_path)
     (tmp_path / "adapter_config.json").write_text("{}")
-    with pytest.raises(Error, match=r"adapter.*base model"):
+    with pytest.raises(Error, match=r"adapter_config.json: .*peft_type is missing"):
         llamapy.load(tmp_path)
     shutil.copy(tiny_gguf, tmp_path / "a.gguf")
     assert llamapy.load(tmp_path).config.dim == 72

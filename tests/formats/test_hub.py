@@ -7,8 +7,10 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
+import peft
 import pytest
 import torch
+import transformers
 from huggingface_hub import constants, hf_api
 from safetensors.torch import load_file
 from support import edit_gguf, edit_json
@@ -236,3 +238,30 @@ def test_a_llama2c_file_brings_its_tokenizer(hub, tiny_llama2c, capsys):
     for hub.is_up in True, False:
         assert llamapy.load("owner/name/stories/model.bin").tokenizer.vocab_size == 264
     assert [x["name"] for x in command(capsys, "list")] == ["owner/name/stories/model.bin"]
+
+
+def test_a_hub_id_as_the_tokenizer_fetches_no_weights(hub, tmp_path, tiny_chat):
+    shutil.copytree(tiny_chat, hub.main, dirs_exist_ok=True)
+    (hub.main / "vocab.json").write_text("{}")
+    bare = shutil.copytree(tiny_chat, tmp_path / "m", ignore=shutil.ignore_patterns("tok*", "chat*"))
+    assert llamapy.load(bare, "owner/name").metadata == llamapy.load(tiny_chat).metadata
+    assert not hub.cached() & {"model.safetensors", "vocab.json"}
+
+
+def test_an_adapter_fetches_the_model_that_it_names(hub, tiny, capsys):
+    shutil.copytree(tiny, hub.main.with_name("base"))
+    model = transformers.AutoModelForCausalLM.from_pretrained(tiny)
+    config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+    peft.get_peft_model(model, config).save_pretrained(hub.main / "step-1")
+    expected = llamapy.load(hub.main / "step-1").fingerprint
+    edit_json(hub.main / "step-1/adapter_config.json", base_model_name_or_path="owner/name", revision="base")
+    shutil.copytree(hub.main / "step-1", hub.main, dirs_exist_ok=True)
+    edit_json(hub.main / "config.json", quantization_config={"quant_method": "bitsandbytes"})
+    (hub.main / "model.safetensors").write_bytes(b"a merged copy")
+    assert llamapy.load(tiny, lora="owner/name").fingerprint == expected
+    assert "model.safetensors" not in hub.cached()
+    (hub.main / "model.safetensors").unlink()
+    assert command(capsys, "pull", "owner/name")["bytes"] > (tiny / "model.safetensors").stat().st_size
+    assert llamapy.load("owner/name/step-1/adapter_model.safetensors").fingerprint == expected
+    hub.is_up = False
+    assert llamapy.load("owner/name").fingerprint == expected

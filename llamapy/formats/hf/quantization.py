@@ -16,7 +16,7 @@ from ..diagnose import check_settings
 REMEDY = "use the unquantised weights, or GGUF"
 # By safetensors' names. Each format has the name of its type in `ml_dtypes`.
 FP8_FORMATS = {
-    dtype: Format(f"float8_{name}", (("values", np.uint8, BLOCK),))
+    dtype: Format(f"float8_{name}", 24, (("values", np.uint8, BLOCK),))
     for dtype, name in {"F8_E4M3": "e4m3fn", "F8_E5M2": "e5m2", "F8_E8M0": "e8m0fnu"}.items()
 }
 # These are for rounding activations and the KV cache to FP8, which we do not do.

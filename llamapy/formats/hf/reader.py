@@ -24,8 +24,6 @@ def read(folder: Path, tokenizer_path: Path | None, member: Path | None = None) 
     """`member` is a weight file that the user named, and so chooses between two copies."""
     settings = read_json(folder / "config.json")
     if not settings:
-        if (folder / "adapter_config.json").exists():
-            raise Error("this is an adapter; merge it into its base model first")
         raise Error("no config.json here; if the model is a single file, name that file")
     with about(folder / "config.json"):
         config = read_config(settings)

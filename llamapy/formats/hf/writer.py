@@ -16,7 +16,7 @@ from .tokenizer import tokenizer_contents
 _DTYPES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}
 # We write none of these, and a reader would take them for part of the model.
 _STRAYS = ["chat_template.jinja", NAMED_TEMPLATES, "*.index.json"]
-_STRAYS += ["special_tokens_map.json", "added_tokens.json", "tokenizer.model"]
+_STRAYS += ["special_tokens_map.json", "added_tokens.json", "tokenizer.model", "adapter_config.json"]
 
 
 def write(source: Checkpoint, folder: Path) -> dict[Path, list[Part]]:

@@ -28,15 +28,15 @@ def repository_folder(repository: str) -> Path:
     return Path(constants.HF_HUB_CACHE, "models--" + repository.replace("/", "--"))
 
 
-def find(hub_id: HubId, with_weights: bool) -> Path | None:
+def find(hub_id: HubId, needs: Needs) -> Path | None:
     """Raises `Error` if the cache has some of the repository, but not what the id asks for."""
     errors = []
     for snapshot in _snapshots(hub_id):
         try:
-            files = hub_id.choose(_names(snapshot), with_weights)
+            files = hub_id.choose(_names(snapshot), needs.weights, needs.adapter)
             if files.weights:
                 _describe(snapshot, files)
-            if files.weights or (files.others and not with_weights):
+            if files.weights or (files.others and not needs.weights):
                 return snapshot / files.model
         except Error as error:
             errors.append(error)
@@ -74,6 +74,8 @@ def _describe(snapshot: Path, files: Files) -> str:
         return f"GGUF {type_of(files.model)}".strip()
     if not files.weights:
         raise Error("it has no weights")
+    if files.is_adapter:
+        return "LoRA adapter"
     if files.model or files.weights[0].endswith(".pth"):
         return "llama2.c" if files.model else "Meta"
     check_folder(snapshot, 0, needs)

@@ -5,6 +5,7 @@ from collections.abc import Generator
 from contextlib import closing
 from glob import escape
 from pathlib import Path
+from posixpath import dirname
 from typing import Any
 
 from huggingface_hub import constants, errors, get_session, hf_hub_url, model_info, snapshot_download
@@ -13,6 +14,7 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, tqdm
 from ...errors import Error
 from ...progress import Progress, notice
 from ..gguf import header
+from ..lora.settings import read_settings
 from . import cache
 from .checks import check_folder, check_gguf, check_size
 from .ids import HubId
@@ -53,7 +55,7 @@ def download(hub_id: HubId, progress: Progress, needs: Needs) -> Path:
 
 def _from_cache(hub_id: HubId, needs: Needs, failure: Exception) -> Path:
     try:
-        path = cache.find(hub_id, needs.weights)
+        path = cache.find(hub_id, needs)
     except Error as error:
         raise Error(f"the hub does not answer, and in the cache, {error}") from None
     if not path:
@@ -64,7 +66,7 @@ def _from_cache(hub_id: HubId, needs: Needs, failure: Exception) -> Path:
 
 
 def _fetch(hub_id: HubId, commit: str, sizes: dict[str, int], progress: Progress, needs: Needs) -> Path:
-    files, bar = hub_id.choose(sizes, needs.weights), _progress_bar(progress)
+    files, bar = hub_id.choose(sizes, needs.weights, needs.adapter), _progress_bar(progress)
     folder = cache.repository_folder(hub_id.repository) / "snapshots" / commit
 
     def fetch(names: list[str]) -> Path:
@@ -79,7 +81,9 @@ def _fetch(hub_id: HubId, commit: str, sizes: dict[str, int], progress: Progress
         (folder / name).exists() for name in files.weights
     ):  # before gigabytes of them
         size = sum(sizes[name] for name in files.weights)
-        if not files.model:
+        if files.is_adapter:
+            read_settings(fetch(files.others) / dirname(files.weights[0]))
+        elif not files.model:
             check_folder(fetch(files.others), size, needs)
         elif files.model.endswith(".gguf"):
             with closing(_chunks(hf_hub_url(hub_id.repository, files.model, revision=commit))) as chunks:

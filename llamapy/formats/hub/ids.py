@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Collection
 from fnmatch import fnmatchcase
-from posixpath import dirname, join
+from posixpath import basename, dirname, join
 from typing import NamedTuple
 
 from ...errors import Error
@@ -24,6 +24,8 @@ _SMALL_FILES = ["config.json", "generation_config.json", "params.json", "adapter
 _SMALL_FILES += ["tokenizer.json", "tokenizer.model", "tokenizer_config.json", "added_tokens.json"]
 _SMALL_FILES += ["special_tokens_map.json", "chat_template.jinja", "additional_chat_templates/*.jinja"]
 _SMALL_FILES += ["chat_template.json"]
+_OTHER_TOKENIZERS = ["vocab.json", "merges.txt", "tekken.json"]  # which are read if there is no tokenizer.*
+_ADAPTERS = ["adapter_model.safetensors", "adapter_model.bin"]
 # A repository often has the same weights in several forms. The first that it has is enough.
 _WEIGHTS = [
     ["model*.safetensors", "model.safetensors.index.json"],
@@ -36,6 +38,10 @@ class Files(NamedTuple):
     model: str  # the file to open, or "" for the folder
     weights: list[str]
     others: list[str]  # small ones: the settings and the tokenizer
+
+    @property
+    def is_adapter(self) -> bool:
+        return any(basename(name) in _ADAPTERS for name in self.weights)
 
 
 class HubId(NamedTuple):
@@ -61,25 +67,29 @@ class HubId(NamedTuple):
     def __str__(self) -> str:
         return "".join(mark + part for mark, part in zip(("", "/", ":", "@"), self, strict=True) if part)
 
-    def choose(self, names: Collection[str], with_weights: bool = True) -> Files:
+    def choose(self, names: Collection[str], with_weights: bool = True, adapter: bool = False) -> Files:
         """Among the names of the repository's files."""
         if self.file and self.type:
             raise Error("give either a file or a type")
         if not (self.file or self.type):
-            small = _matching(names, _SMALL_FILES)
-            if not with_weights and _matching(small, ["tokenizer.*"]):
+            small, adapters = _small_files(names, ""), [name for name in _ADAPTERS if name in names]
+            if not with_weights and _matching(small, ["tokenizer.*", *_OTHER_TOKENIZERS]):
                 return Files("", [], small)
+            if adapter:
+                return Files("".join(adapters[:1]), adapters[:1], small)
             for patterns in _WEIGHTS:
                 if _matching(names, patterns[:1]):
                     return Files("", _matching(names, patterns), small)
             if not first_shards(names):
-                return Files("", [], small)  # the folder's reader names what is missing
+                return Files("", adapters[:1], small)  # or else the folder's reader names what is missing
         file = self.file or self._gguf(first_shards(names))
         if file not in names:
             raise Error(f"this is no path here, and {self.repository} has no such file")
         shards = [name for name in names if SHARD.sub(".gguf", name) == SHARD.sub(".gguf", file)]
         beside = []
-        if file.endswith((".bin", ".pt")):  # llama2.c's, whose tokenizer lies beside it
+        if basename(file) in _ADAPTERS:
+            beside = _small_files(names, dirname(file))
+        elif file.endswith((".bin", ".pt")):  # llama2.c's, whose tokenizer lies beside it
             beside = _matching(names, [join(dirname(file), x) for x in ("tok*.bin", "tokenizer.model")])
         weights = sorted(filter(SHARD.search, shards)) if SHARD.search(file) else [file]
         return Files(weights[0], weights, beside)
@@ -109,6 +119,12 @@ def ids_of(repository: str, models: list[str]) -> list[HubId]:
         HubId(repository, type=kind) if kind and types.count(kind) == 1 else HubId(repository, file)
         for file, kind in zip(models, types, strict=True)
     ]
+
+
+def _small_files(names: Collection[str], folder: str) -> list[str]:
+    has_tokenizer = any(join(folder, name) in names for name in ("tokenizer.json", "tokenizer.model"))
+    patterns = _SMALL_FILES + ([] if has_tokenizer else _OTHER_TOKENIZERS)
+    return _matching(names, [join(folder, pattern) for pattern in patterns])
 
 
 def _matching(names: Collection[str], patterns: list[str]) -> list[str]:

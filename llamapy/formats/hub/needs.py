@@ -8,3 +8,4 @@ class Needs(NamedTuple):
     tokenizer: bool = True  # it has no other
     memory: int | None = None  # that the weights must fit into
     quantize: str | None = None
+    adapter: bool = False  # its adapter is wanted, even if it has a whole model too
