@@ -1,6 +1,5 @@
 """The byte-level tokenizers that are saved without a `tokenizer.json`."""
 
-from base64 import b64decode
 from pathlib import Path
 
 from ..errors import Error
@@ -39,6 +38,8 @@ def read_vocab_and_merges(path: Path) -> HuggingFaceTokenizer:
 
 def read_tekken(path: Path) -> HuggingFaceTokenizer:
     """Mistral's `tekken.json`: special tokens, and then pieces of bytes in the order of their making."""
+    from base64 import b64decode
+
     content = read_json(path)
     if "special_tokens" not in content:
         raise Error(f"this early tekken.json does not list its special tokens; {_REMEDY}")
