@@ -83,7 +83,9 @@ def calibrated(
         found = sensitivities(sweep(nearly_exact, starts), [name for x in together for name in x], progress)
         formats = formats | allocate(in_formats(formats), MIXES[dtype], together, found)
     rounded = in_formats(formats)
-    calibrate_layers(exact, sweep(nearly_exact, texts), sweep(rounded, texts), Spill(scratch), progress)
+    calibrate_layers(
+        source.tensors, sweep(nearly_exact, texts), sweep(rounded, texts), Spill(scratch), progress
+    )
 
     reference, scores = sweep(exact, held_out), []
     for done, tensors in enumerate((rounded, plain.tensors)):

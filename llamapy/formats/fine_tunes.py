@@ -20,6 +20,8 @@ def fine_tuned(base: Checkpoint, adapters: list[Adapter], given: Path | None) ->
         generation = read_json(adapter.folder / "generation_config.json")
         own = {"chat_template": chat_template(adapter.folder), "generation_config": generation}
         metadata |= {key: value for key, value in own.items() if value}
+        if isinstance(labels := metadata.get("general"), dict):  # the merged matrices have another type
+            metadata["general"] = {key: value for key, value in labels.items() if key != "file_type"}
     if given and given.is_dir():
         metadata["chat_template"] = metadata.get("chat_template") or chat_template(given)
         folders, given = [*folders, given], None

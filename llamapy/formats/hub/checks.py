@@ -20,6 +20,8 @@ def check_folder(folder: Path, weight_bytes: int, needs: Needs) -> None:
         config = read_config(settings)
         if needs.tokenizer:
             read_tokenizer(folder, None, config.vocab_size)
+        if "fp8" in str(settings.get("quantization_config")) or "float-quantized" in str(settings):
+            weight_bytes *= 2  # FP8 is run in 16 bits
         if needs.memory:
             parameters = sum(math.prod(shape) for _, shape in tensor_shapes(config))
     check_size(weight_bytes, parameters, needs)

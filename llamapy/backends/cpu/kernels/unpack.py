@@ -1,4 +1,5 @@
-"""Reading the weights out of a block: all that differs between formats.
+"""Reading the weights out of a block: all that differs between formats. Those with blocks of 256 columns
+are in `unpack_wide.py` and `unpack_grids.py`.
 
 Every function here gives a (1, lanes) vector, with one lane for each of the rows from `row` on.
 """
