@@ -9,7 +9,7 @@ from ..convert.dtypes import choose_formats, converted
 from ..errors import Error
 from ..formats.checkpoint import Checkpoint, Tensors
 from ..formats.naming import fused_in_gguf
-from ..loading.resources import choose_threads
+from ..loading.resources import at_context, choose_threads
 from ..progress import Progress, no_progress
 from ..quant.formats import Format
 from ..quant.recipes import MIXES
@@ -63,7 +63,8 @@ def calibrated(
     progress: Progress,
 ) -> tuple[Checkpoint, Calibration]:
     """The model in no more bytes than `formats` take. Its matrices are read from the `scratch` file."""
-    length, outline = min(TEXT_LENGTH, source.config.seq_len), Outline(source.config)
+    length = min(TEXT_LENGTH, source.config.seq_len)
+    outline = Outline(at_context(source, length).config)
     texts = calibration_texts(source, text, text_count(source), length, seed, progress)
     held_out = texts[HELD_OUT_EVERY - 1 :: HELD_OUT_EVERY]
     del texts[HELD_OUT_EVERY - 1 :: HELD_OUT_EVERY]

@@ -4,6 +4,7 @@ Each matrix is fitted to turn the inputs that it really gets, from the rounded l
 the outputs that the source has there.
 """
 
+import operator
 from collections.abc import Callable
 from functools import partial
 
@@ -38,11 +39,15 @@ def calibrate_layers(source: Tensors, exact: Sweep, actual: Sweep, spill: Spill,
         formats = {name: rounded[name].format for name in names}
         if not all(format in SEARCHES for format in formats.values()):
             continue
-        exact.run_to(stage.start + stage.aims_at_output)
         actual.run_to(stage.start)
         if isinstance(node := stage.nodes[0], Experts):
-            made = round_experts(stage, node, source, formats, exact.values, actual.values, exact.threads)
+            exact.run_to(stage.start)
+            before = list(exact.values)
+            exact.run_to(stage.start + 1)
+            both = list(map(operator.or_, before, exact.values, strict=True))  # their input, and their output
+            made = round_experts(stage, node, source, formats, both, actual.values, exact.threads)
         else:
+            exact.run_to(stage.start + stage.aims_at_output)
             made = _round_matmuls(stage, node, source, formats, exact, actual, spill)
         for name, rows in made.items():
             rounded[name] = spill.store(rows, source[name].shape, formats[name])

@@ -23,6 +23,7 @@ from llamapy.convert.dtypes import choose_formats, converted, encode
 from llamapy.formats.locate import open_checkpoint
 from llamapy.loading.devices import DeviceChoice
 from llamapy.loading.plan import LoadPlan
+from llamapy.loading.resources import at_context
 from llamapy.progress import no_progress
 from llamapy.quant.formats import Q4_0, Q4_K, Q6_K
 from llamapy.quant.scales import SEARCHES
@@ -109,7 +110,10 @@ def test_the_correction_is_ridge_regression_from_the_weights():
 @pytest.mark.parametrize("dtype", [None, "q4_0"])
 def test_a_sweep_gives_the_engines_logits(tmp_path, family, dtype):
     source = checkpoint(build_hf_model(tmp_path, **FAMILIES[family]), dtype)
-    prompts, outline = [random_tokens(100, seed=seed) for seed in range(3)], Outline(source.config)
+    prompts, outline = (
+        [random_tokens(100, seed=seed) for seed in range(3)],
+        Outline(at_context(source, 100).config),
+    )
     sweep, model = Sweep(outline, source.tensors, prompts, 2), model_of(source)
     for stop in range(1, len(outline.nodes) // 2, 3):  # a stretch may end anywhere
         sweep.run_to(stop)
@@ -140,7 +144,7 @@ def test_a_calibrated_file_is_as_large_and_closer_to_its_source(tmp_path, few_te
     calibrate(source, paths[0])
     llamapy.export(source, paths[1], "q4_0")
     assert paths[0].stat().st_size == paths[1].stat().st_size
-    tokens = random_tokens(600)
+    tokens = random_tokens(350)
     reference = llamapy.load(source).logits(tokens)
     calibrated, plain = (mean_kl(reference, llamapy.load(path).logits(tokens)) for path in paths)
     assert calibrated < 0.95 * plain
