@@ -1,6 +1,5 @@
 """Calibration from end to end: get texts, choose formats, round, and measure on texts set aside."""
 
-import math
 from dataclasses import dataclass, replace
 from typing import IO
 
@@ -9,7 +8,7 @@ from ..convert.dtypes import choose_formats, converted
 from ..errors import Error
 from ..formats.checkpoint import Checkpoint, Tensors
 from ..formats.naming import fused_in_gguf
-from ..loading.resources import at_context, choose_threads
+from ..loading.resources import Footprint, at_context, choose_threads
 from ..progress import Progress, no_progress
 from ..quant.formats import Format
 from ..quant.recipes import MIXES
@@ -22,8 +21,8 @@ from .sweep import Outline, Sweep
 from .texts import calibration_texts
 
 TEXT_LENGTH = 256  # tokens
-MAX_TEXTS, MIN_TEXTS = 128, 48
-WORK = 80 * 10**9  # texts times parameters: a large model gets fewer texts
+MAX_TEXTS, MIN_TEXTS = 128, 32
+WORK = 27.2e9  # texts times the bytes that a token reads in q8_0: a large model gets fewer texts
 HELD_OUT_EVERY = 16
 PROBE_TEXTS, PROBE_LENGTH = 4, 96
 
@@ -48,8 +47,7 @@ def check_calibratable(source: Checkpoint, plain: Checkpoint) -> None:
 
 
 def text_count(source: Checkpoint) -> int:
-    parameters = sum(math.prod(tensor.shape) for tensor in source.tensors.values())
-    return min(max(WORK // parameters, MIN_TEXTS), MAX_TEXTS)
+    return min(max(int(WORK // Footprint.of(source, "q8_0").bytes_per_token), MIN_TEXTS), MAX_TEXTS)
 
 
 def calibrated(

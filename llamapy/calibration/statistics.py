@@ -43,9 +43,8 @@ class Statistics:
         from scipy import linalg  # NumPy would work in float64, at half the speed
 
         pulled = self._correlation / self._mean_energy() + weights * self._damping(CORRECTION_DAMPING)
-        factor = linalg.cho_factor(
-            self.covariance(CORRECTION_DAMPING).T, overwrite_a=True, check_finite=False
-        )
+        damped = self.covariance(CORRECTION_DAMPING).T  # the same, in the order that LAPACK needs no copy of
+        factor = linalg.cho_factor(damped, lower=True, overwrite_a=True, check_finite=False)
         return linalg.cho_solve(factor, pulled.T, overwrite_b=True, check_finite=False).T
 
     def covariance(self, damping: Damping = ROUNDING_DAMPING) -> np.ndarray:
