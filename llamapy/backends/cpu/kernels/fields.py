@@ -41,6 +41,17 @@ def offsets(format: Format, *names: str) -> list[int]:
     return [found[name] for name in names]
 
 
+def half_reader(format: Format, name: str) -> Callable[..., Vector]:
+    """For the block's own scale or minimum, which all its runs share."""
+    [start] = offsets(format, name)
+
+    @inline
+    def read(block: Bytes, run: int, row: int, lanes: int) -> Vector:
+        return halves(block + start, 0, row, lanes)
+
+    return read
+
+
 def level_codes(format: Format) -> Callable[..., Vector]:
     """From bytes that number the format's levels, to codes."""
     return look_up([level + format.zero_point for level in format.levels])

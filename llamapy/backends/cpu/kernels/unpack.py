@@ -10,7 +10,7 @@ import numpy as np
 
 from ....quant.formats import BLOCK, GRID_FORMATS, Format
 from ..abi import Bytes
-from .fields import FIFTH_BITS, NIBBLES, Unpacker, halves, level_codes, offsets, words
+from .fields import FIFTH_BITS, NIBBLES, Unpacker, half_reader, halves, level_codes, offsets, words
 from .language import as_floats, inline
 from .simd import Vector, from_bits, from_half_bits, load, where_less
 from .unpack_grids import grid_unpacker
@@ -51,15 +51,7 @@ def unpacker(format: Format) -> Unpacker:
         return grid_unpacker(format) if format in GRID_FORMATS else wide_unpacker(format)
     names = "scale", "minimum", "factors", "fifth_bits", "exponent"
     scale_at, minimum_at, factors_at, fifth_bits_at, exponent_at = offsets(format, *names)
-    levels = level_codes(format)
-
-    @inline
-    def scale(block: Bytes, run: int, row: int, lanes: int) -> Vector:
-        return halves(block + scale_at, 0, row, lanes)
-
-    @inline
-    def minimum(block: Bytes, run: int, row: int, lanes: int) -> Vector:
-        return halves(block + minimum_at, 0, row, lanes)
+    scale, minimum, levels = half_reader(format, "scale"), half_reader(format, "minimum"), level_codes(format)
 
     @inline
     def plain_scale(block: Bytes, run: int, row: int, lanes: int) -> Vector:

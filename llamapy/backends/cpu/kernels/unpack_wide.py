@@ -2,7 +2,7 @@
 
 from ....quant.formats import BLOCK, Format
 from ..abi import Bytes
-from .fields import FIFTH_BITS, NIBBLES, Unpacker, from_bit, halves, level_codes, offsets, words
+from .fields import FIFTH_BITS, NIBBLES, Unpacker, from_bit, half_reader, level_codes, offsets, words
 from .language import inline
 from .simd import Vector, load, to_float
 
@@ -11,18 +11,8 @@ POWERS_OF_3 = 0x511B090301  # 1, 3, 9, 27 and 81, a byte each
 
 
 def wide_unpacker(format: Format) -> Unpacker:
-    scale_at, minimum_at, factors_at, high_bits_at = offsets(
-        format, "scale", "minimum", "factors", "high_bits"
-    )
-    levels = level_codes(format)
-
-    @inline
-    def scale(block: Bytes, run: int, row: int, lanes: int) -> Vector:
-        return halves(block + scale_at, 0, row, lanes)
-
-    @inline
-    def minimum(block: Bytes, run: int, row: int, lanes: int) -> Vector:
-        return halves(block + minimum_at, 0, row, lanes) * -1.0
+    factors_at, high_bits_at = offsets(format, "factors", "high_bits")
+    scale, minimum, levels = half_reader(format, "scale"), half_reader(format, "minimum"), level_codes(format)
 
     @inline
     def q2_k(block: Bytes, i: int, row: int, lanes: int) -> Vector:
@@ -38,7 +28,7 @@ def wide_unpacker(format: Format) -> Unpacker:
     @inline
     def q2_k_minimum(block: Bytes, run: int, row: int, lanes: int) -> Vector:
         factor = from_bit(block + factors_at, run * 8 + 4, row, lanes) & 15
-        return minimum(block, run, row, lanes) * to_float(factor)
+        return minimum(block, run, row, lanes) * -1.0 * to_float(factor)
 
     @inline
     def high_bit(block: Bytes, i: int, row: int, lanes: int) -> Vector:
@@ -80,7 +70,7 @@ def wide_unpacker(format: Format) -> Unpacker:
 
     @inline
     def k_minimum(block: Bytes, run: int, row: int, lanes: int) -> Vector:
-        return minimum(block, run, row, lanes) * six_bit_factor(block, 1, run, row, lanes)
+        return minimum(block, run, row, lanes) * -1.0 * six_bit_factor(block, 1, run, row, lanes)
 
     @inline
     def q6_k(block: Bytes, i: int, row: int, lanes: int) -> Vector:
