@@ -53,10 +53,10 @@ class Rows:
             path, model = self._files.weighted("1.7B", kind), f"1.7B {kind}"
             ours, _, with_flash_attention = opens = self._engines(path)
             prefill, (decode, *others) = (
-                entering(opens, engines.prefill, 256),
+                entering(opens, engines.prefill, 128),
                 entering(opens, engines.decode, 1, 8, 24),
             )
-            yield Row("types", "Prefill, 256 tokens", model, prefill + self._ik(path, 256, 0))
+            yield Row("types", "Prefill, 128 tokens", model, prefill + self._ik(path, 128, 0))
             yield Row("types", "Decode", model, [decode, self._limit(path), *others, *self._ik(path, 0, 24)])
             entrants = entering([ours, with_flash_attention], engines.peak_megabytes)
             yield Row("type-costs", "Peak memory, MB", model, entrants)

@@ -52,6 +52,7 @@ def export(
     """Write anything that `load` opens in a file format, in `dtype`, as a GGUF's name says, or as stored."""
     path = Path(output).expanduser()
     format = format or ("gguf" if path.suffix.lower() == ".gguf" else "bin")
+    dtype = dtype.lower() if isinstance(dtype, str) else dtype
     if format not in TARGETS:
         raise Error(f"the format {format!r} is unknown; choose from {', '.join(TARGETS)}")
     if dtype not in (None, *(dtypes := TARGETS[format].dtypes)):

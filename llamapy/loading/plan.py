@@ -52,6 +52,8 @@ def plan_load(
     lora: PathLike | None = None,
     **options: Any,  # the others of `LoadPlan`
 ) -> LoadPlan:
+    if isinstance(options["quantize"], str):
+        options["quantize"] = options["quantize"].lower()
     if options["quantize"] not in (None, *QUANTIZED_DTYPES):
         raise Error(f"quantize is {options['quantize']!r}, but must be one of {', '.join(QUANTIZED_DTYPES)}")
     if draft is not None and options["speculate"] not in (None, True):

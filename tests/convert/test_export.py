@@ -69,6 +69,7 @@ def test_what_is_no_weight_survives(tmp_path, tiny_llama2c, llama_2, format):
     edit_json(folder / "generation_config.json", eos_token_id=[2, 5, 6, 7, 8], temperature=0.6)
     llamapy.export(folder, tmp_path / "b", format=format)
     converted, source = open_checkpoint(tmp_path / "b"), open_checkpoint(folder)
+    converted.metadata.pop("general", None)  # GGUF gets a name
     assert (converted.metadata, converted.stop_ids) == (source.metadata, [2, 5, 6, 7, 8])
     assert not converted.tokenizer.adds_bos
 
@@ -113,7 +114,7 @@ def test_other_losses_are_refused(tmp_path, tiny):
     edit_json(folder / "tokenizer.json", normalizer=None, pre_tokenizer={"type": "Whitespace"})
     with pytest.raises(Error, match="GGUF cannot hold the tokenizer's way of splitting"):
         llamapy.export(folder, tmp_path / "m.gguf")
-    for format, dtype in ("hf", "q8_0"), ("llama2c-v0", "f16"), ("llama2c-v2", "q4_0"), ("bin", "q6_k"):
+    for format, dtype in ("hf", "q8_0"), ("llama2c-v0", "f16"), ("llama2c-v2", "q4_0"), ("bin", "q3_k"):
         with pytest.raises(Error, match=f"cannot have the dtype '{dtype}'"):
             llamapy.export(folder, tmp_path / "m", dtype, format=format)
 

@@ -53,9 +53,9 @@ def test_extreme_weights_are_kept_or_refused(format):
 
 @pytest.mark.parametrize("dtype", recipes.MIXES)
 def test_a_mix_is_the_same_in_either_file_and_at_load(tmp_path, wide_gguf, dtype):
-    logits = llamapy.load(wide_gguf, quantize=dtype).logits(TOKENS)
+    logits = llamapy.load(wide_gguf, quantize=dtype.upper()).logits(TOKENS)
     assert 0 < mean_kl(llamapy.load(wide_gguf).logits(TOKENS), logits) < 0.1
-    llamapy.export(wide_gguf, tmp_path / "m.bin", dtype)
+    llamapy.export(wide_gguf, tmp_path / "m.bin", dtype.upper())
     llamapy.export(tmp_path / "m.bin", tmp_path / "m.gguf")
     for name in "m.bin", "m.gguf":
         np.testing.assert_array_equal(llamapy.load(tmp_path / name).logits(TOKENS), logits)

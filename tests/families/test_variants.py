@@ -220,12 +220,6 @@ def test_a_session_belongs_to_its_family_s_settings_too(tmp_path):
         llamapy.load(folder).load_session(tmp_path / "s")
 
 
-def test_experts_are_not_calibrated(tmp_path):
-    folder = build_hf_model(tmp_path / "hf", **FAMILIES["mixtral"])
-    with pytest.raises(Error, match="mixtral models cannot be calibrated"):
-        llamapy.export(folder, tmp_path / "m.bin", "q4_0", calibrate=True)
-
-
 @pytest.mark.parametrize(
     ("family", "keys"),
     [

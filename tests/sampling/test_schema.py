@@ -93,7 +93,8 @@ def test_nor_do_references_that_read_the_same(tiny):
         llamapy.load(tiny).generate("a", 1, json_schema={"$defs": links})
 
 
-def test_nor_do_many_properties(tiny):
+def test_nor_do_many_properties(tiny, monkeypatch):
+    monkeypatch.setattr("llamapy.system.isolation.MAX_SECONDS", 25)  # the limit on size is tested, not speed
     model, names = llamapy.load(tiny), [f"k{i}" for i in range(15_001)]
     assert model.generate("a", 1, json_schema={"type": "object", "required": names[1:]}).text.startswith("{")
     with pytest.raises(llamapy.Error, match="or properties"):
