@@ -359,19 +359,15 @@ def look_up(table: list[int]) -> Callable[..., Any]:
 
 
 def gather_from(table: list[int]) -> Callable[..., Any]:
-    """An operation that replaces each lane with that entry of the table."""
+    """An operation that replaces each lane with that entry of the table.
+
+    It loads them one by one. x86 has an instruction for this, but on a Zen 3 that can take twice as long.
+    """
     kind = ir.ArrayType(I32, len(table))
 
     def gather(b: ir.IRBuilder, indices: ir.Value) -> ir.Value:
         name = f"table_{hash(tuple(table))}"
         entries = b.module.globals.get(name) or cgutils.global_constant(b.module, name, kind(table))
-        if _WIDTH == 8:  # left to itself, LLVM would load the lanes one by one
-            arguments = _all(_INTS, 0), b.bitcast(entries, I8.as_pointer()), indices, _all(_INTS, -1), I8(4)
-            return call_llvm(b, "llvm.x86.avx2.gather.d.d.256", _INTS, *arguments)
-        if _WIDTH == 16:
-            every_lane = _all(ir.VectorType(ir.IntType(1), _WIDTH), 1)
-            arguments = _all(_INTS, 0), b.bitcast(entries, I8.as_pointer()), indices, every_lane, I32(4)
-            return call_llvm(b, "llvm.x86.avx512.mask.gather.dpi.512", _INTS, *arguments)
         found = indices
         for lane in map(I32, range(_WIDTH)):
             entry = b.load(b.gep(entries, [I32(0), b.extract_element(indices, lane)]))
