@@ -11,7 +11,7 @@ from ..formats.checkpoint import StoredTensor, Tensors
 from ..model import Config
 from .spill import Spill
 
-STRENGTH = 0.07  # small, because a column that grows makes the rest of its block round worse
+STRENGTH = 0.1  # small, because a column that grows makes the rest of its block round worse
 
 
 def balance(

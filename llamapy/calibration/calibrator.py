@@ -21,7 +21,7 @@ from .sweep import Outline, Sweep
 from .texts import calibration_texts
 
 TEXT_LENGTH = 256  # tokens
-MAX_TEXTS, MIN_TEXTS = 128, 32
+MAX_TEXTS, MIN_TEXTS = 128, 40
 WORK = 27.2e9  # texts times the bytes that a token reads in q8_0: a large model gets fewer texts
 HELD_OUT_EVERY = 16
 PROBE_TEXTS, PROBE_LENGTH = 4, 96

@@ -11,7 +11,7 @@ from ..convert.rounding import checked_units, round_runs
 from ..quant.formats import BLOCK, Format, padded, padded_floats
 from ..quant.packing import pack
 
-TRIALS = 48  # scales that each run tries
+TRIALS = 32  # scales that each run tries
 PANEL = 256  # columns that take the feedback of all earlier ones in one product, which is then a fast one
 
 

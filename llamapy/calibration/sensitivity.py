@@ -6,59 +6,103 @@ All probes go through the layers side by side, so only one layer's weights are i
 
 from bisect import bisect_right
 from collections import defaultdict
-from dataclasses import replace
 
 import numpy as np
 
-from ..progress import Progress
-from ..quant.formats import Q8_0
+from ..convert.dtypes import encode
+from ..convert.memory import load_tensors
+from ..errors import Error
+from ..formats.checkpoint import StoredTensor
+from ..progress import Progress, no_progress
+from ..quant.formats import BLOCK, Q8_0, padded_floats
 from ..quant.tiles import Matrix, Weight
+from ..sampling.logprobs import NOT_FINITE
+from .parallel import one_blas_thread
+from .stages import stacked, stages
 from .sweep import Sweep
 
-BANDS = 1 / 8, 1 / 2, 7 / 8  # where they start, as shares of the depth. The first and last layers differ most
-# Seven levels, for q8_0's bytes. With more, the effect would drown in the rounding of the activations.
-_COARSE = (np.rint((np.arange(256) - 128) / 42) * 42 + 128).astype(np.uint8)
+EXAGGERATION = 4  # of four bits' errors. Smaller ones would drown in the rounding of the activations
+STRONG_DIRECTIONS = 8
+
+type Group = tuple[str, int]  # a role and a band
 
 
 def sensitivities(base: Sweep, names: list[str], progress: Progress) -> dict[str, float]:
     """For each matrix, its part of its probe's KL divergence. `base` has them in q8_0, and has not begun."""
-    groups, config = defaultdict[tuple[str, int], list[str]](list), base.outline.config
+    groups, config = defaultdict[Group, list[str]](list), base.outline.config
+    depth = config.n_layers
+    bands = sorted(
+        {depth // 8, depth // 2, 3 * depth // 4, depth - 2, depth - 1}
+    )  # late ones are cheap to probe
     for name in names:
         *layer, role = name.split(".")
-        groups[role, bisect_right(BANDS, int(layer[1]) / config.n_layers) if layer else 0].append(name)
+        groups[role, bisect_right(bands, int(layer[1])) if layer else 0].append(name)
 
-    def spoilt(members: list[str], weights: dict[str, Weight]) -> dict[str, Weight]:
-        tied = ["classifier"] * (config.tied_classifier and members == ["token_embedding"])
-        return {name: _coarse(x) for name in members + tied if isinstance(x := weights.get(name), Matrix)}
+    def spoilt(members: list[str]) -> dict[str, Weight]:
+        """Those that the coming stretch reads."""
+        stored = {name: base.tensors[name] for name in members}
+        if config.tied_classifier and members == ["token_embedding"]:
+            stored["classifier"] = stored["token_embedding"]
+        coarse = {name: _coarse(x, directions.get(name)) for name, x in stored.items() if name in weights}
+        with one_blas_thread():
+            return load_tensors(coarse, no_progress)
 
-    probes, pauses = dict[tuple[str, int], Sweep](), base.outline.pauses
+    probes, pauses, end = dict[Group, Sweep](), base.outline.pauses, len(base.outline.nodes)
     for done, pause in enumerate(pauses):
         progress("probing", done, len(pauses))
         weights = base.weights_to(pause)
+        before, directions = base.fork(), _strong_directions(base, pause, weights)
         for group, members in groups.items():
-            if (own := spoilt(members, weights)) or group in probes:
-                probes.setdefault(group, base.fork()).run_to(pause, weights | own)
+            if (own := spoilt(members)) or group in probes:
+                probes.setdefault(group, before.fork()).run_to(pause, weights | own)
         base.run_to(pause, weights)
 
-    weights, found = base.weights_to(len(base.outline.nodes)), dict[str, float]()
+    weights, found = base.weights_to(end), dict[str, float]()
+    directions = _strong_directions(base.fork(), end, weights)
     exact = [_log_softmax(logits) for logits in base.logits(weights)]
     for group, members in groups.items():
-        pairs = zip(exact, probes.get(group, base).logits(weights | spoilt(members, weights)), strict=True)
+        pairs = zip(exact, probes.get(group, base).logits(weights | spoilt(members)), strict=True)
         divergence = sum(float((np.exp(p) * (p - _log_softmax(logits))).sum()) for p, logits in pairs)
         found |= dict.fromkeys(members, divergence / len(members))
     progress("probing", len(pauses), len(pauses))
     return found
 
 
+def _strong_directions(sweep: Sweep, stop: int, weights: dict[str, Weight]) -> dict[str, np.ndarray]:
+    """(directions, inputs) for each matrix up to that node, to whose input the sweep is run.
+
+    A few directions hold much of some inputs' energy. Calibration keeps its errors out of those, so a probe
+    that did not would spend bits where they are not needed.
+    """
+    found: dict[str, np.ndarray] = {}
+    for stage in stages(sweep.outline.nodes):
+        if sweep.done <= stage.start < stop:
+            sweep.run_to(stage.start, weights)
+            x = stacked(sweep.values, stage.input) * stage.emphasis(sweep.values)
+            if not np.isfinite(x).all():
+                raise Error(NOT_FINITE)
+            _, mixes = np.linalg.eigh((x @ x.T).astype(np.float64))  # of tokens, which are fewer than inputs
+            count = min(STRONG_DIRECTIONS, x.shape[1] // BLOCK)
+            directions = np.linalg.qr(x.T @ mixes[:, ::-1][:, :count]).Q.T.astype(np.float32)
+            readers = (getattr(node, role, None) for node in stage.nodes for role in ("weight", "w1", "w3"))
+            found |= {matrix.name: directions for matrix in readers if isinstance(matrix, Matrix)}
+    return found
+
+
+def _coarse(tensor: StoredTensor, directions: np.ndarray | None) -> StoredTensor:
+    def read(start: int, stop: int) -> np.ndarray:
+        values = tensor.values(start, stop)
+        blocks = padded_floats(values).reshape(-1, BLOCK)
+        steps = abs(blocks).max(axis=1, keepdims=True) / 7.5 + 1e-30
+        errors = (np.rint(blocks / steps) * steps - blocks).reshape(len(values), -1)[:, : tensor.columns]
+        if directions is not None:
+            errors -= errors @ directions.T @ directions
+        return encode(values + EXAGGERATION * errors, Q8_0)
+
+    return StoredTensor(tensor.shape, Q8_0, read)
+
+
 def _log_softmax(logits: np.ndarray) -> np.ndarray:
     from scipy.special import log_softmax
 
     return log_softmax(logits, axis=1)
-
-
-def _coarse(matrix: Matrix) -> Matrix:
-    blocks = matrix.data.view(np.uint8).reshape(-1, Q8_0.block.itemsize).copy()
-    codes = blocks[:, : Q8_0.block["codes"].itemsize]
-    for start in range(0, len(codes), 256):  # `take` makes eight bytes of each index
-        codes[start : start + 256] = _COARSE.take(codes[start : start + 256])
-    return replace(matrix, data=blocks.ravel())

@@ -17,7 +17,7 @@ class Damping(NamedTuple):
     of_own: float
 
 
-ROUNDING_DAMPING, CORRECTION_DAMPING = Damping(0.05, 0.2, 0.5), Damping(0.7, 2, 2)
+ROUNDING_DAMPING, CORRECTION_DAMPING = Damping(0.1, 1.3, 3), Damping(0.7, 6, 8)
 
 
 class Statistics:

@@ -60,7 +60,7 @@ class Sweep:
     def __init__(self, outline: Outline, tensors: Tensors, texts: list[list[int]], threads: int) -> None:
         """The texts are checked tokens, all of one length."""
         self.outline, self.tensors, self.texts, self.threads = outline, tensors, texts, threads
-        self._done = 0
+        self.done = 0
         self.values: list[Values] = [{} for _ in texts]
 
     def fork(self) -> Self:
@@ -71,16 +71,16 @@ class Sweep:
     def weights_to(self, stop: int) -> dict[str, Weight]:
         """Those that the nodes from here to that index need."""
         tensors = {"classifier": self.tensors["token_embedding"]} | self.tensors
-        weights = (x for node in self.outline.nodes[self._done : stop] for x in node.weights)
+        weights = (x for node in self.outline.nodes[self.done : stop] for x in node.weights)
         names = [x.name for x in weights if isinstance(x, Matrix | NamedArray)]
         return load_tensors({name: tensors[name] for name in names}, no_progress)
 
     def run_to(self, stop: int, weights: dict[str, Weight] | None = None) -> None:
         """Compute the nodes before that index, for every text, with its own weights or with these."""
-        if stop > self._done:
+        if stop > self.done:
             for index, values in enumerate(self._ahead(stop, weights)):
                 self.values[index] = values
-            self._done = stop
+            self.done = stop
 
     def logits(self, last_weights: dict[str, Weight] | None = None) -> Iterator[np.ndarray]:
         """(tokens, vocab_size) for one text after the other."""
@@ -90,7 +90,7 @@ class Sweep:
 
     def _ahead(self, stop: int, weights: dict[str, Weight] | None) -> Iterator[Values]:
         outline = self.outline
-        stretch = outline.nodes[self._done : stop]
+        stretch = outline.nodes[self.done : stop]
         needed = {x for node in outline.nodes[stop:] for x in node.tensors} | {outline.logits}
         read = {x for node in stretch for x in node.tensors}
         given = {x: np.empty_like(array) for x, array in self.values[0].items() if x in read}

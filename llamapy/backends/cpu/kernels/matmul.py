@@ -8,7 +8,7 @@ activation once for many weights. `blocks.py` has the arithmetic.
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ....quant.formats import BLOCK, Q4_0, Q8_0, Format
+from ....quant.formats import BLOCK, GRID_FORMATS, Q4_0, Q8_0, Format
 from ..abi import Bytes, Floats, Ints, Job, Rows, Tiles, activation_words
 from .blocks import float_block, quantized_block, takes_narrowed
 from .fields import code_reader
@@ -115,6 +115,7 @@ def matmul_kernels(format: Format) -> list[Callable[..., Any]]:
     several, many = (INTEGER_TILE_ROWS, TALL_TILE_ROWS) if format.quantized else (FLOAT_TILE_ROWS,) * 2
     block_at, block_bytes, parts = block_of(format), format.block.itemsize, format.columns // BLOCK
     unpacks = format.quantized and format not in (Q8_0, Q4_0)
+    long_job = 8 if format in GRID_FORMATS else LONG_JOB  # a grid is too slow to read twice
     unpack = tile_unpacker(format if unpacks else Q8_0)  # numba wants a function even where none is called
     streaming = tile_product(format, streams=True)
     cached = tile_product(plain_form(format) if unpacks else format, streams=False)
@@ -124,7 +125,7 @@ def matmul_kernels(format: Format) -> list[Callable[..., Any]]:
         task = Task(out, x, addend, job.part * BLOCK, weight.blocks * parts)
         tile_bytes, token = weight.blocks * block_bytes, job.first
         tile = ready = weight.data + job.part * tile_bytes
-        long = (unpacks or many > several) and job.last - job.first >= LONG_JOB
+        long = (unpacks or many > several) and job.last - job.first >= long_job
         if long and unpacks:
             ready = as_bytes(job.scratch)
             unpack(job.scratch, tile, task.depth)

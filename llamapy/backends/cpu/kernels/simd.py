@@ -359,11 +359,20 @@ def look_up(table: list[int]) -> Callable[..., Any]:
 
 
 def gather_from(table: list[int]) -> Callable[..., Any]:
-    """An operation that replaces each lane with that entry of the table.
+    """An operation that replaces each lane with that entry of the table, whose length is a power of two.
 
-    It loads them one by one. x86 has an instruction for this, but on a Zen 3 that can take twice as long.
+    AVX-512 picks from a small table in registers. Otherwise the lanes are loaded one by one: x86 has an
+    instruction for that, but on a Zen 3 it can take twice as long.
     """
     kind = ir.ArrayType(I32, len(table))
+
+    def pick(b: ir.IRBuilder, indices: ir.Value, entries: list[int] = table) -> ir.Value:
+        half = len(entries) // 2
+        if half == _WIDTH:
+            low, high = _INTS(entries[:half]), _INTS(entries[half:])
+            return call_llvm(b, "llvm.x86.avx512.vpermi2var.d.512", _INTS, low, indices, high)
+        is_high = b.icmp_signed("!=", b.and_(indices, _all(_INTS, half)), _all(_INTS, 0))
+        return b.select(is_high, pick(b, indices, entries[half:]), pick(b, indices, entries[:half]))
 
     def gather(b: ir.IRBuilder, indices: ir.Value) -> ir.Value:
         name = f"table_{hash(tuple(table))}"
@@ -374,7 +383,7 @@ def gather_from(table: list[int]) -> Callable[..., Any]:
             found = b.insert_element(found, entry, lane)
         return found
 
-    return _elementwise(gather)
+    return _elementwise(pick if _WIDTH == 16 and len(table) <= 256 else gather)
 
 
 def _in_order(b: ir.IRBuilder, value: ir.Value) -> ir.Value:
