@@ -1,5 +1,6 @@
 """Writing a checkpoint to disk in another format, without harming any file."""
 
+import os
 from collections.abc import Generator
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -70,7 +71,9 @@ def export(
         if calibrate and dtype not in ("q4_0", *MIXES):
             raise Error(f"calibration is for few bits; give --dtype q4_0, {', '.join(MIXES)}")
         model = converted(original, choose_formats(original, dtype, format))
-        model = labelled(model, dtype, Path(source).resolve().name if format == "gguf" else None)
+        model = labelled(
+            model, dtype, os.path.basename(os.path.abspath(source)) if format == "gguf" else None
+        )
         with about(path):
             files, calibration = TARGETS[format].files(model, path), None
         if dtype and calibrate:  # it takes minutes, so whatever would be refused afterwards is refused first
@@ -80,9 +83,8 @@ def export(
                 if _is_taken(path, original) and not force:
                     raise Error("a file has this name; give --force to replace it")
                 scratch = stack.enter_context(TemporaryFile(dir=nearest_folder(path)))
-            formats = choose_formats(original, dtype, format, calibrated=True)
             model, calibration = calibrated(
-                original, model, dtype, formats, calibration_text, int(seed), scratch, progress
+                original, model, dtype, calibration_text, int(seed), scratch, progress
             )
             files = TARGETS[format].files(model, path)
         exported = _write(original, inputs, files, path, force, progress)

@@ -54,13 +54,12 @@ def calibrated(
     source: Checkpoint,
     plain: Checkpoint,
     dtype: str,
-    formats: dict[str, Format],
     text: str | None,
     seed: int,
     scratch: IO[bytes],
     progress: Progress,
 ) -> tuple[Checkpoint, Calibration]:
-    """The model in no more bytes than `formats` take. Its matrices are read from the `scratch` file."""
+    """The model in no more bytes than `plain`. Its matrices are read from the `scratch` file."""
     length = min(TEXT_LENGTH, source.config.seq_len)
     outline = Outline(at_context(source, length).config)
     texts = calibration_texts(source, text, text_count(source), length, seed, progress)
@@ -76,6 +75,8 @@ def calibrated(
 
     # Eight bits are far finer than the result, and run twice as fast as floats.
     exact, nearly_exact = (in_formats(choose_formats(source, dtype)) for dtype in (None, "q8_0"))
+    mix = choose_formats(source, dtype, calibrated=True)
+    formats = {name: mix[name] if x.format in SEARCHES else x.format for name, x in plain.tensors.items()}
     if dtype in MIXES and dtype != "q6_k":  # that one has no bytes to move
         together = [names for names in fused_in_gguf(source.config) if formats[names[0]] in SEARCHES]
         starts = [tokens[:PROBE_LENGTH] for tokens in texts[:PROBE_TEXTS]]

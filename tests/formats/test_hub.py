@@ -18,7 +18,9 @@ from support import edit_gguf, edit_json
 import llamapy
 from llamapy import Error
 from llamapy.cli import main
+from llamapy.formats.hub.checks import check_folder
 from llamapy.formats.hub.ids import HubId, type_of
+from llamapy.formats.hub.needs import Needs
 from llamapy.formats.locate import open_tokenizer
 
 
@@ -175,6 +177,14 @@ def test_and_what_does_not_fit_in_memory(hub, request, monkeypatch, capsys, tmp_
     assert llamapy.load("owner/name", quantize="q8_0").config.dim == 72
     shutil.rmtree(hub.cache)
     assert llamapy.export("owner/name", tmp_path / "out.bin").files  # which holds little in memory
+
+
+def test_fp8_counts_twice(tmp_path, tiny):
+    folder = shutil.copytree(tiny, tmp_path / "m")
+    check_folder(folder, 100_000, Needs(memory=200_000))
+    edit_json(folder / "config.json", quantization_config={"quant_method": "fp8"})
+    with pytest.raises(Error, match="of memory"):
+        check_folder(folder, 100_000, Needs(memory=200_000))
 
 
 def test_shards(hub, tiny_gguf):

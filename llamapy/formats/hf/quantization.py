@@ -32,6 +32,11 @@ def check_quantization(settings: dict[str, Any]) -> None:
             raise Error(f"quantization_config ({name:.80}) is not supported; {REMEDY}")
 
 
+def stores_fp8(settings: dict[str, Any]) -> bool:
+    """For settings that have passed `check_quantization`."""
+    return _method(settings).get("quant_method") not in (None, "mxfp4")
+
+
 def _method(settings: dict[str, Any]) -> dict[str, Any]:
     method = settings.get("quantization_config") or settings.get("compression_config") or {}
     return method if isinstance(method, dict) else {"quant_method": method}

@@ -8,6 +8,7 @@ from ...families.assembly import tensor_shapes
 from ...quant.recipes import usual_format
 from ..diagnose import read_json
 from ..gguf import header, reader, vocabulary
+from ..hf.quantization import stores_fp8
 from ..hf.settings import read_config
 from ..hf.tokenizer import read_tokenizer
 from .needs import Needs
@@ -20,10 +21,10 @@ def check_folder(folder: Path, weight_bytes: int, needs: Needs) -> None:
         config = read_config(settings)
         if needs.tokenizer:
             read_tokenizer(folder, None, config.vocab_size)
-        if "fp8" in str(settings.get("quantization_config")) or "float-quantized" in str(settings):
-            weight_bytes *= 2  # FP8 is run in 16 bits
         if needs.memory:
             parameters = sum(math.prod(shape) for _, shape in tensor_shapes(config))
+        if stores_fp8(settings):  # which is run in 16 bits
+            weight_bytes = max(weight_bytes, 2 * parameters)
     check_size(weight_bytes, parameters, needs)
 
 
