@@ -44,9 +44,15 @@ def in_bf16(x):
     return x.astype(bfloat16).astype(np.float32) if current_target().multiplies_bf16 else x
 
 
+def format_to_test(name):
+    if FORMATS[name].quantized and current_target().multiplies_bf16:
+        pytest.skip("integer products are the same without bf16, and each format takes seconds to compile")
+    return FORMATS[name]
+
+
 @pytest.mark.parametrize("name", FORMATS)
 def test_matmul_and_embed_at_any_shape(instruction_set, name):
-    format = FORMATS[name]
+    format = format_to_test(name)
     for tokens, rows, columns in [(1, 1, 1), (3, 33, 172), (13, 172, 31), (30, 64, 96), (101, 70, 2100)]:
         columns = (
             columns if name in ("f32", "f16", "bf16", "q8_0", "q4_0") else padded(columns, format.columns)
@@ -65,7 +71,7 @@ def test_matmul_and_embed_at_any_shape(instruction_set, name):
 
 @pytest.mark.parametrize("name", [name for name, format in FORMATS.items() if format.quantized])
 def test_extreme_codes_do_not_saturate(instruction_set, name):
-    format = FORMATS[name]
+    format = format_to_test(name)
     stored = np.repeat(np.arange(256, dtype=np.uint8), format.row_bytes(256)).reshape(
         256, -1
     )  # a row for each byte
