@@ -71,9 +71,8 @@ def export(
         if calibrate and dtype not in ("q4_0", *MIXES):
             raise Error(f"calibration is for few bits; give --dtype q4_0, {', '.join(MIXES)}")
         model = converted(original, choose_formats(original, dtype, format))
-        model = labelled(
-            model, dtype, os.path.basename(os.path.abspath(source)) if format == "gguf" else None
-        )
+        name = os.path.basename(os.path.abspath(source))
+        model = labelled(model, dtype, name if format == "gguf" else None)
         with about(path):
             files, calibration = TARGETS[format].files(model, path), None
         if dtype and calibrate:  # it takes minutes, so whatever would be refused afterwards is refused first

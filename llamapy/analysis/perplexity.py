@@ -60,11 +60,7 @@ def measure(
                 theirs = log_softmax(logits[1])
                 reference_losses.append(-float(theirs[target]))
                 agreements.append(ours.argmax() == theirs.argmax())
-                ours, theirs = (
-                    ours[: len(theirs)],
-                    theirs[: len(ours)],
-                )  # either may have unused ids
-                divergences.append(float((np.exp(theirs) * (theirs - ours)).sum()))
+                divergences.append(kl_divergence(theirs, ours))
         progress("scoring", done, len(windows))
 
     perplexity = _exp_of_mean(losses)
@@ -73,6 +69,12 @@ def measure(
         return Perplexity(perplexity, uncertainty, len(windows), len(losses))
     comparison = _exp_of_mean(reference_losses), float(np.mean(divergences)), float(np.mean(agreements))
     return Perplexity(perplexity, uncertainty, len(windows), len(losses), *comparison)
+
+
+def kl_divergence(reference: np.ndarray, other: np.ndarray) -> float:
+    """In nats, for one token's log-probabilities. Either may have unused ids at its end."""
+    reference, other = reference[: len(other)], other[: len(reference)]
+    return float((np.exp(reference) * (reference - other)).sum())
 
 
 def _exp_of_mean(losses: list[float]) -> float:

@@ -6,9 +6,11 @@ All probes go through the layers side by side, so only one layer's weights are i
 
 from bisect import bisect_right
 from collections import defaultdict
+from collections.abc import Container
 
 import numpy as np
 
+from ..analysis.perplexity import kl_divergence
 from ..convert.dtypes import encode
 from ..convert.memory import load_tensors
 from ..errors import Error
@@ -16,7 +18,7 @@ from ..formats.checkpoint import StoredTensor
 from ..progress import Progress, no_progress
 from ..quant.formats import BLOCK, Q8_0, padded_floats
 from ..quant.tiles import Matrix, Weight
-from ..sampling.logprobs import NOT_FINITE
+from ..sampling.logprobs import NOT_FINITE, log_softmax
 from .parallel import one_blas_thread
 from .stages import stacked, stages
 from .sweep import Sweep
@@ -31,41 +33,43 @@ def sensitivities(base: Sweep, names: list[str], progress: Progress) -> dict[str
     """For each matrix, its part of its probe's KL divergence. `base` has them in q8_0, and has not begun."""
     groups, config = defaultdict[Group, list[str]](list), base.outline.config
     depth = config.n_layers
-    bands = sorted(
-        {depth // 8, depth // 2, 3 * depth // 4, depth - 2, depth - 1}
-    )  # late ones are cheap to probe
+    # Where the bands start. Late ones are short, since they are cheap to probe.
+    bands = sorted({depth // 8, depth // 2, 3 * depth // 4, depth - 2, depth - 1})
     for name in names:
         *layer, role = name.split(".")
         groups[role, bisect_right(bands, int(layer[1])) if layer else 0].append(name)
 
-    def spoilt(members: list[str]) -> dict[str, Weight]:
-        """Those that the coming stretch reads."""
-        stored = {name: base.tensors[name] for name in members}
-        if config.tied_classifier and members == ["token_embedding"]:
-            stored["classifier"] = stored["token_embedding"]
-        coarse = {name: _coarse(x, directions.get(name)) for name, x in stored.items() if name in weights}
-        with one_blas_thread():
-            return load_tensors(coarse, no_progress)
-
     probes, pauses, end = dict[Group, Sweep](), base.outline.pauses, len(base.outline.nodes)
     for done, pause in enumerate(pauses):
         progress("probing", done, len(pauses))
-        weights = base.weights_to(pause)
-        before, directions = base.fork(), _strong_directions(base, pause, weights)
+        weights, before = base.weights_to(pause), base.fork()
+        directions = _strong_directions(base, pause, weights)
         for group, members in groups.items():
-            if (own := spoilt(members)) or group in probes:
+            if (own := _coarse_weights(base, members, weights, directions)) or group in probes:
                 probes.setdefault(group, before.fork()).run_to(pause, weights | own)
         base.run_to(pause, weights)
 
     weights, found = base.weights_to(end), dict[str, float]()
     directions = _strong_directions(base.fork(), end, weights)
-    exact = [_log_softmax(logits) for logits in base.logits(weights)]
+    exact = [log_softmax(row) for text in base.logits(weights) for row in text]
     for group, members in groups.items():
-        pairs = zip(exact, probes.get(group, base).logits(weights | spoilt(members)), strict=True)
-        divergence = sum(float((np.exp(p) * (p - _log_softmax(logits))).sum()) for p, logits in pairs)
-        found |= dict.fromkeys(members, divergence / len(members))
+        texts = probes.get(group, base).logits(weights | _coarse_weights(base, members, weights, directions))
+        probed = (log_softmax(row) for text in texts for row in text)
+        found |= dict.fromkeys(members, sum(map(kl_divergence, exact, probed, strict=True)) / len(members))
     progress("probing", len(pauses), len(pauses))
     return found
+
+
+def _coarse_weights(
+    base: Sweep, members: list[str], needed: Container[str], directions: dict[str, np.ndarray]
+) -> dict[str, Weight]:
+    """Those of a group that the coming stretch needs."""
+    stored = {name: base.tensors[name] for name in members}
+    if base.outline.config.tied_classifier and members == ["token_embedding"]:
+        stored["classifier"] = stored["token_embedding"]
+    coarse = {name: _coarse(x, directions.get(name)) for name, x in stored.items() if name in needed}
+    with one_blas_thread():
+        return load_tensors(coarse, no_progress)
 
 
 def _strong_directions(sweep: Sweep, stop: int, weights: dict[str, Weight]) -> dict[str, np.ndarray]:
@@ -100,9 +104,3 @@ def _coarse(tensor: StoredTensor, directions: np.ndarray | None) -> StoredTensor
         return encode(values + EXAGGERATION * errors, Q8_0)
 
     return StoredTensor(tensor.shape, Q8_0, read)
-
-
-def _log_softmax(logits: np.ndarray) -> np.ndarray:
-    from scipy.special import log_softmax
-
-    return log_softmax(logits, axis=1)

@@ -72,9 +72,8 @@ def test_matmul_and_embed_at_any_shape(instruction_set, name):
 @pytest.mark.parametrize("name", [name for name, format in FORMATS.items() if format.quantized])
 def test_extreme_codes_do_not_saturate(instruction_set, name):
     format = format_to_test(name)
-    stored = np.repeat(np.arange(256, dtype=np.uint8), format.row_bytes(256)).reshape(
-        256, -1
-    )  # a row for each byte
+    # A row for each value of a byte.
+    stored = np.repeat(np.arange(256, dtype=np.uint8), format.row_bytes(256)).reshape(256, -1)
     set_scales(stored, format, lambda shape: 1)
     if name == "mxfp4":
         stored.view(format.row)["exponent"] = 128
