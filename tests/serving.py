@@ -36,9 +36,17 @@ class Remote:
             _strict_response_validation=strict,
         )
 
-    def begin(self, path, body=None, **headers):
-        """Sends a request, and leaves its response unread."""
+    def begin(self, path, body=None, stalled=False, **headers):
+        """Sends a request, and leaves its response unread.
+
+        The system goes on taking in some 100 kB of it, which looks like slow reading. Not if `stalled`.
+        """
         connection = HTTPConnection(LOOPBACK, self.port, timeout=120)
+        if stalled:
+            connection.sock = socket.socket()
+            connection.sock.settimeout(connection.timeout)
+            connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+            connection.sock.connect((LOOPBACK, self.port))
         headers = ({"Authorization": f"Bearer {self.key}"} if self.key else {}) | headers
         data = json.dumps(body) if isinstance(body, dict) else body
         connection.request("GET" if body is None else "POST", path, data, headers)

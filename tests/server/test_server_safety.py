@@ -205,7 +205,8 @@ def test_unread_replies_make_way_the_oldest_first(model, monkeypatch, stream, li
     with served(model, queue=4 if limit == "choices" else 256) as server:
         stalled = []
         for count in range(1, 5):
-            stalled.append(server.begin(TEXT, LONG | {"n": 2, "stream": stream, "logprobs": 20}))
+            body = LONG | {"n": 2, "stream": stream, "logprobs": 20}
+            stalled.append(server.begin(TEXT, body, stalled=True))
             server.await_metrics(generated_tokens_total=1200 * count)
         assert server.ask(TEXT, SHORT)[0] == 200
         for connection in stalled[:2]:
