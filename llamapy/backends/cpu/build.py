@@ -1,9 +1,12 @@
-"""Compile one library of kernels to an object file: `python -m llamapy.backends.cpu.build NAME > FILE`.
+"""Compile libraries of kernels to object files: `python -m llamapy.backends.cpu.build NAME...`.
+
+Each file goes to standard output, after its length in eight bytes.
 
 Every entry point gets the same C signature, `int64 f(int64 *arguments, first, last, part, scratch)`,
 where the last four are the `Job` of a kernel that takes one.
 """
 
+import gc
 import re
 import sys
 import traceback
@@ -18,6 +21,7 @@ from numba import types
 from .abi import Job
 from .compile_errors import in_one_line
 from .kernels.language import ENTRY, I64, from_words, inline, numba_type
+from .pipeline import link
 from .target import current_target
 
 RAISED = "a_kernel_can_raise"
@@ -26,9 +30,10 @@ C_LIBRARY = {"cosf", "logf", "sinf"}  # all that kernels may call, besides LLVM'
 
 def compile_module(functions: list[Callable[..., Any]], scalar: bool = False) -> llvm.ModuleRef:
     """The loops of `scalar` functions stay as they are written: neither vectorised nor unrolled."""
-    module, *others = (_with_c_signature(function) for function in functions)
+    (module, *others), libraries = zip(*map(_with_c_signature, functions), strict=True)
     for other in others:
         module.link_in(other)
+    link(module, libraries)
     names = {function.__name__ for function in functions}
     for symbol in (*module.functions, *module.global_variables):
         if not symbol.is_declaration and symbol.name not in names:
@@ -55,7 +60,8 @@ def has_vectors(module: llvm.ModuleRef) -> bool:
     return bool(re.search(r"<(vscale x )?\d+ x ", str(module)))  # as LLVM spells a vector's type
 
 
-def _with_c_signature(function: Callable[..., Any]) -> llvm.ModuleRef:
+def _with_c_signature(function: Callable[..., Any]) -> tuple[llvm.ModuleRef, Any]:
+    """The entry point, and numba's library with the function that it calls."""
     hints = get_type_hints(function, include_extras=True)
     if len(hints) <= function.__code__.co_argcount:
         raise TypeError("a kernel needs a type annotation for each parameter, and for its result")
@@ -82,20 +88,25 @@ def _with_c_signature(function: Callable[..., Any]) -> llvm.ModuleRef:
     returns = result_type is not types.none
     builder.ret(context.cast(builder, result, result_type, types.int64) if returns else I64(0))
 
-    linked = llvm.parse_assembly(str(module))
-    linked.link_in(llvm.parse_assembly(compiled.library.get_llvm_str()))
-    return linked
+    return llvm.parse_assembly(str(module)), compiled.library
+
+
+def object_file(name: str) -> bytes:
+    from .kernels.libraries import entry_points  # in here, since a kernel may have a syntax error
+
+    # Unpacking is cheap only if its shifts and offsets are constants, so a block's loops must unroll.
+    llvm.set_option("", f"-unroll-threshold={1500 if name.startswith('matmul') else 300}")
+    library = compile_module(entry_points(name), scalar=name.endswith("scalar"))
+    return current_target().machine().emit_object(library)
 
 
 if __name__ == "__main__":
-    if sys.argv[1].startswith("matmul"):
-        # Unpacking is cheap only if its shifts and offsets are constants, so a block's loops must unroll.
-        llvm.set_option("", "-unroll-threshold=1500")
+    gc.disable()  # the process is short-lived, and numba makes millions of objects
+    sys.modules["scipy.linalg"] = None  # type: ignore[assignment]  # slow to import, and numba would try
     try:
-        from .kernels.libraries import entry_points  # in here, since a kernel may have a syntax error
-
-        library = compile_module(entry_points(sys.argv[1]), scalar=sys.argv[1].endswith("scalar"))
+        for code in map(object_file, sys.argv[1:]):
+            sys.stdout.buffer.write(len(code).to_bytes(8) + code)
+            sys.stdout.flush()
     except Exception as error:
         traceback.print_exc()
         sys.exit(in_one_line(error))
-    sys.stdout.buffer.write(current_target().machine().emit_object(library))

@@ -8,8 +8,10 @@ import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cache
+from itertools import cycle
 from pathlib import Path
 from subprocess import DEVNULL, PIPE, Popen
+from tempfile import TemporaryFile
 from typing import Any
 
 from ...errors import Error
@@ -17,6 +19,7 @@ from ...progress import notice, report
 from ...system.files import write_atomically
 from ...system.forking import hold_while_forking
 from .abi import words
+from .machine import usable_cores
 from .target import Target, current_target
 
 _PROTOTYPE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)  # such a call lets go of the GIL
@@ -77,18 +80,23 @@ def _compile(target: Target, names: list[str]) -> dict[str, bytes]:
         "NUMBA_OPT": "0",  # each library is optimised once, as a whole
         "PYTHONPATH": os.pathsep.join(sys.path),
     }
-    children, codes = {}, dict[str, bytes]()
+    count, codes = min(usable_cores(), len(names)), dict[str, bytes]()
     with ExitStack() as stack:
-        for name in names:
-            command = [sys.executable, "-P", "-m", f"{__package__}.build", name]
-            child = Popen(command, env=environment, stdin=DEVNULL, stdout=PIPE, stderr=PIPE)
-            children[name] = stack.enter_context(child)
-            stack.callback(children[name].kill)  # should we be interrupted
-        for name, child in children.items():
+        children = []
+        for first in range(count):
+            command = [sys.executable, "-P", "-m", f"{__package__}.build", *names[first::count]]
+            errors = stack.enter_context(TemporaryFile())
+            child = Popen(command, env=environment, stdin=DEVNULL, stdout=PIPE, stderr=errors)
+            children.append((stack.enter_context(child), errors))
+            stack.callback(child.kill)  # should we be interrupted
+        for name, (child, errors) in zip(names, cycle(children)):
             report("compiling", len(codes), len(names))
-            codes[name], errors = child.communicate()
-            if child.returncode:
-                output = errors.decode(errors="replace").strip() or f"exit status {child.returncode}"
+            assert child.stdout
+            size = int.from_bytes(child.stdout.read(8))
+            codes[name] = child.stdout.read(size)
+            if not 0 < size == len(codes[name]):
+                status, _ = child.wait(), errors.seek(0)
+                output = errors.read().decode(errors="replace").strip() or f"exit status {status}"
                 cause = output.splitlines()[-1]  # `build.py` ends with a summary
                 raise Error(f"cannot compile the {name} kernels: {cause}") from RuntimeError(output)
     report("compiling", len(codes), len(names))

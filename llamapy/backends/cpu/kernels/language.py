@@ -13,6 +13,7 @@ from numba.extending import lower_builtin
 
 from ....quant.formats import padded
 from ..abi import Floats, Rows
+from ..pipeline import Pipeline
 
 I32, I64 = ir.IntType(32), ir.IntType(64)
 ENTRY = ir.FunctionType(I64, [I64.as_pointer(), I64, I64, I64, I64])
@@ -23,7 +24,7 @@ Definition = tuple[types.Type, Callable[..., Any]]  # the result's type, and emi
 def inline[Function: Callable[..., Any]](function: Function) -> Function:
     """Compile a function into its callers, once for each set of types and constants that they pass."""
     options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
-    return njit(forceinline=True, error_model="numpy", **options)(function)
+    return njit(forceinline=True, error_model="numpy", pipeline_class=Pipeline, **options)(function)
 
 
 round_up = inline(padded)
