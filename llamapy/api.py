@@ -11,7 +11,9 @@ import numpy as np
 from .chat.conversation import Message
 from .convert.dtypes import converted
 from .convert.memory import load_tensors
-from .engine.drafters import ModelDrafter, NewDrafter, PromptLookup
+from .engine.drafting.draft_model import DraftModel
+from .engine.drafting.drafter import Drafter
+from .engine.drafting.phrases import PhraseBook
 from .engine.editing import SequenceEditor
 from .engine.loop import Engine
 from .engine.runner import ModelRunner
@@ -48,6 +50,7 @@ def load(
     gpu_layers: int | None = None,
     *,
     cache_memory: int | str | None = None,
+    cache_type: str = "auto",
     chat_template: str | None = None,
     lora: PathLike | None = None,
     progress: Progress = no_progress,
@@ -55,8 +58,9 @@ def load(
     """Open a `.bin`, GGUF or PyTorch file, a Hugging Face or Meta folder, an adapter, or a hub id."""
     options: dict[str, Any] = {"threads": threads, "context": context, "quantize": quantize}
     options |= {"cache_memory": cache_memory, "speculate": speculate, "chat_template": chat_template}
+    options |= {"cache_type": cache_type, "lora": lora}
     with Inputs() as inputs:
-        plan = plan_load(source, tokenizer, draft, device, gpu_layers, progress, lora=lora, **options)
+        plan = plan_load(source, tokenizer, draft, device, gpu_layers, progress, **options)
     model = Model(plan, progress)
     inputs.check_unchanged()
     return model
@@ -77,15 +81,11 @@ class Model(Generating):
         )
         self.weights = runner.weights
 
-        new_drafter: NewDrafter | None = None
-        if drafts:
+        drafter = None
+        if drafts or plan.models[0].weight_bytes >= SMALL_MODEL_BYTES:
             shared_ids = min(one.tokenizer.vocab_size for one in sources)
-            new_drafter = partial(ModelDrafter, self._drafts[0], shared_ids)
-        elif plan.models[0].weight_bytes >= SMALL_MODEL_BYTES:
-            new_drafter = lambda _: PromptLookup()  # noqa: E731
-        self._starter: Starter | None = Starter(
-            Engine(runner, new_drafter), source, self.context, plan.speculate
-        )
+            drafter = Drafter(PhraseBook(self.tokenizer), *(DraftModel(x, shared_ids) for x in self._drafts))
+        self._starter: Starter | None = Starter(Engine(runner, drafter), source, self.context, plan.speculate)
         self._cache = SequenceEditor(self.engine, self.context)
 
     @property

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..graph.nodes import Attends, Node
 from ..kv_cache import PAGE, CacheLayer, PageGroup, Sequence, pages_for
-from ..quant.formats import padded
+from ..quant.formats import Q8_0, padded
 
 _DTYPES: dict[str, np.dtype] = {"f16": np.dtype("<f2"), "f32": np.dtype("<f4")}
 
@@ -19,8 +19,16 @@ def head_elements(layer: CacheLayer) -> int:
     return PAGE * (layer.head_size + padded(layer.head_size))
 
 
+def head_bytes(layer: CacheLayer) -> tuple[int, int]:
+    """Of those keys, and of those values."""
+    size, itemsize = padded(layer.head_size), _DTYPES[layer.dtype].itemsize
+    if layer.quantized:  # a byte for each number, and scales of two
+        return PAGE * Q8_0.row_bytes(size), PAGE * (size + 2)
+    return PAGE * layer.head_size * itemsize, PAGE * size * itemsize
+
+
 def page_bytes(layers: list[CacheLayer]) -> int:
-    return sum(layer.kv_heads * head_elements(layer) * _DTYPES[layer.dtype].itemsize for layer in layers)
+    return sum(layer.kv_heads * sum(head_bytes(layer)) for layer in layers)
 
 
 class KVMemory(ABC):
@@ -61,6 +69,11 @@ class KVMemory(ABC):
             stored[places] = self._encoded(given[:, layers])
         self._store(number, page)
 
+    def _own_layers(self) -> slice | list[int]:
+        """Among those of the group."""
+        every = self.group.layers
+        return slice(None) if len(self.layers) == len(every) else list(map(every.index, self.layers))
+
     def _beside(
         self, page: np.ndarray, place: int, slots: np.ndarray
     ) -> Iterator[tuple[np.ndarray, Any, np.ndarray, Any]]:
@@ -69,8 +82,7 @@ class KVMemory(ABC):
         It yields a view of each, with an index for it, so that `a[index_a]` has the shape of `b[:, index_b]`.
         """
         (count, all_layers, _, kv_heads, size), pair, here = slots.shape, self._pair, len(self.layers)
-        places = place + np.arange(count)
-        layers = slice(None) if here == all_layers else list(map(self.group.layers.index, self.layers))
+        places, layers = place + np.arange(count), self._own_layers()
         keys = page[..., : size * PAGE].reshape(here, kv_heads, -1, PAGE, pair).transpose(3, 0, 1, 2, 4)
         yield keys, places, slots[:, :, 0].reshape(count, all_layers, kv_heads, -1, pair), layers
         values = page[..., size * PAGE :].reshape(here, kv_heads, PAGE // pair, -1, pair)

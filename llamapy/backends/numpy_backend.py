@@ -8,6 +8,8 @@ import numpy as np
 
 from ..graph.nodes import Attends, Attention, Input, Node, PerStep, Tensor
 from ..kv_cache import PAGE, Batch, KVCache, PageGroup
+from ..quant.formats import BLOCK, padded_floats
+from ..quant.reference import cache_codes, cache_values
 from ..quant.tiles import Matrix, address
 from ..sampling.draw import NO_TOKEN, Draw, draw
 from . import reference_extended as reference
@@ -113,7 +115,16 @@ class NumpyKVMemory(KVMemory):
         new = np.stack([k, v], axis=1).reshape(len(k), 2, -1, self._layer.head_size).astype(self.dtype)
         # As in the kernels, a token that overflows the cache gets a key of NaN, which shows in the logits.
         new[~np.isfinite(new).all(axis=(1, 2, 3))] = np.reshape([np.nan, 0], (2, 1, 1))
-        return new
+        return self._quantized(new)
+
+    def _quantized(self, pairs: np.ndarray) -> np.ndarray:
+        """For (..., 2, kv_heads, head_size). In q8_0, a key has a scale for every 32 numbers, a value one."""
+        if not self._layer.quantized:
+            return pairs
+        keys, values = np.moveaxis(padded_floats(pairs), -3, 0)
+        keys = cache_values(*cache_codes(keys.reshape(-1, BLOCK))).reshape(keys.shape)
+        both = np.stack([keys, cache_values(*cache_codes(values))], axis=-3)
+        return both[..., : self._layer.head_size].astype(self.dtype)
 
     def page(self, number: int) -> np.ndarray:
         if number not in self._pages:
@@ -125,4 +136,4 @@ class NumpyKVMemory(KVMemory):
         slots[...] = self.page(number)[place : place + len(slots)]
 
     def write(self, number: int, place: int, slots: np.ndarray) -> None:
-        self.page(number)[place : place + len(slots)] = slots
+        self.page(number)[place : place + len(slots)] = self._quantized(slots)

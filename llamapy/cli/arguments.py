@@ -113,6 +113,13 @@ def _loading(parser: ArgumentParser, context: str = "default and limit: the trai
     _lora(parser)
     parser.add_argument("--cache-memory", metavar="SIZE", help="the KV cache's limit, such as 2GB")
     parser.add_argument(
+        "--cache-type",
+        type=str.lower,
+        choices=["auto", "q8_0"],
+        default="auto",
+        help="q8_0 halves the KV cache",
+    )
+    parser.add_argument(
         "--device", type=str.lower, choices=["cpu", "cuda", "numpy"], default="cpu", help=DEVICE_HELP
     )
     parser.add_argument("--gpu-layers", type=int, metavar="N", help="default with cuda: as many as fit")

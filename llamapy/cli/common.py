@@ -52,7 +52,7 @@ def load_model(options: Namespace) -> Model:
 
 
 def loading_options(options: Namespace) -> dict[str, Any]:
-    names: tuple[str, ...] = "tokenizer", "threads", "context", "quantize", "cache_memory"
+    names: tuple[str, ...] = "tokenizer", "threads", "context", "quantize", "cache_memory", "cache_type"
     names += "speculate", "draft", "device", "gpu_layers", "lora"
     given = {name: getattr(options, name) for name in names}
     return given | {"source": options.model, "chat_template": chat_template(options)}

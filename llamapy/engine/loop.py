@@ -7,7 +7,7 @@ import numpy as np
 from ..kv_cache import Chunk
 from ..sampling.draw import Draw
 from ..system.forking import hold_while_forking
-from .drafters import NewDrafter
+from .drafting.drafter import Drafter
 from .request import Request
 from .runner import ModelRunner
 from .scheduler import Scheduler
@@ -18,10 +18,10 @@ from .turns import Turns
 class Engine:
     """It has no thread. A thread that needs more of its request runs a step, which serves all requests."""
 
-    def __init__(self, runner: ModelRunner, new_drafter: NewDrafter | None = None) -> None:
+    def __init__(self, runner: ModelRunner, drafter: Drafter | None = None) -> None:
         self.runner, self.cache = runner, runner.cache
         self.scheduler = Scheduler(self.cache, runner.capacity)
-        self._speculator = new_drafter and Speculator(new_drafter, self.cache, runner.capacity)
+        self._speculator = drafter and Speculator(drafter, self.cache, runner.capacity)
         self.lock = threading.RLock()  # held while the cache or the back end is in use
         self._turns = Turns()
         hold_while_forking(self.lock)

@@ -40,21 +40,20 @@ class ModelRunner:
         self.check_weights()
         return logits
 
-    def prefill(self, sequence: Sequence, first_wanted: int = UNLIMITED) -> np.ndarray | None:
-        """Compute all that one sequence lacks. Returns the last step's logits, if there was a step."""
-        cache, logits = self.cache, None
-        if not sequence.pages and sequence.tokens:
+    def prefill(self, sequence: Sequence, stop: int = UNLIMITED) -> None:
+        """Compute all that one sequence lacks, or that before slot `stop`."""
+        cache, stop = self.cache, min(stop, len(sequence.tokens))
+        if not sequence.pages and stop:
             with cache:
-                cache.adopt(sequence, *cache.match(sequence, min(len(sequence.tokens), first_wanted)))
-        while sequence.computed < len(sequence.tokens):
+                cache.adopt(sequence, *cache.match(sequence, stop))
+        while sequence.computed < stop:
             with cache:
-                chunk = cache.next_chunk(sequence, self.capacity, first_wanted)
+                chunk = cache.next_chunk(sequence, min(self.capacity, stop - sequence.computed), UNLIMITED)
             if not chunk:  # the sequence keeps what it has, so that a later call need not start again
                 raise CacheFull("the KV cache is too full to compute a sequence again")
-            logits = self.forward([chunk])
+            self.forward([chunk])
             with cache:
                 cache.advance(sequence, chunk.stop)
-        return logits
 
     def check_weights(self) -> None:
         """Raises `FileChanged` if they are no longer those that were loaded."""

@@ -8,8 +8,9 @@ that of plain decoding, and drafts decide only how many steps it takes.
 import time
 from collections import deque
 
-from ..kv_cache import Chunk, KVCache, Sequence
-from .drafters import Drafter, NewDrafter
+from ..kv_cache import Chunk, KVCache
+from .drafting.draft import Draft
+from .drafting.drafter import Drafter
 from .request import Request
 
 MAX_DRAFT_TOKENS = 15  # for a sequence, in one step
@@ -17,33 +18,34 @@ EXTRA_TOKEN = 0.12  # what one more token typically adds to the time of a one-to
 
 
 class Speculator:
-    def __init__(self, new_drafter: NewDrafter, cache: KVCache, capacity: int) -> None:
-        self._new_drafter, self._cache, self._capacity = new_drafter, cache, capacity
-        self._drafters: dict[Sequence, Drafter] = {}
+    def __init__(self, drafter: Drafter, cache: KVCache, capacity: int) -> None:
+        self._drafter, self._cache, self._capacity = drafter, cache, capacity
         self._costs: dict[int, DraftCost] = {}  # by the number of sequences in a step
         self._timed: tuple[DraftCost, int, float] | None = None  # (cost, draft tokens, start) of this step
 
     def add_drafts(self, batch: dict[Request, Chunk]) -> None:
         """Lengthen each chunk by a draft, as far as the batch has room and the cache has pages."""
         cache, began, self._timed = self._cache, time.perf_counter(), None
-        for sequence in self._drafters.keys() - cache.sequences:  # finished, or preempted
-            self._drafters.pop(sequence).close()
+        self._drafter.keep_only(cache.sequences)  # the others are finished, or preempted
         if any(chunk.stop - chunk.start > 1 for chunk in batch.values()):
             return  # a prompt keeps the cores busy as it is
         cost = self._costs.get(len(batch)) or self._costs.setdefault(len(batch), DraftCost(len(batch)))
 
-        room, drafted = self._capacity - len(batch), 0
-        for request, (sequence, start, stop, wanted, _) in batch.items():
-            limit = min(MAX_DRAFT_TOKENS, room - drafted, request.max_draft_tokens()) if wanted else 0
-            if limit <= 0:
-                continue
-            if sequence not in self._drafters:
-                self._drafters[sequence] = self._new_drafter(sequence.salt)
-            draft = request.forced_tokens()[:limit]
-            if draft := draft or self._drafters[sequence].propose(sequence.tokens, limit, cost.min_chance):
+        longest = min(MAX_DRAFT_TOKENS, self._capacity // len(batch) - 1)
+        drafts = [
+            Draft(request, limit, request.forced_tokens()[:limit])
+            for request, chunk in batch.items()
+            if chunk.wanted and (limit := min(longest, request.max_draft_tokens())) > 0
+        ]
+        self._drafter.grow(drafts, cost.min_chance)
+        drafted = 0
+        for draft in drafts:
+            sequence, start, stop, _, _ = batch[draft.request]
+            if draft.tokens:
                 with cache:
-                    end = cache.reserve(sequence, stop + len(draft))
-                batch[request] = Chunk(sequence, start, end, range(start, end), tuple(draft[: end - stop]))
+                    end = cache.reserve(sequence, stop + len(draft.tokens))
+                fitting = tuple(draft.tokens[: end - stop])
+                batch[draft.request] = Chunk(sequence, start, end, range(start, end), fitting)
                 drafted += end - stop
         self._timed = cost, drafted, began
 

@@ -18,6 +18,7 @@ class CacheLayer:
     dtype: str  # "f32" or "f16"
     window: int | None = None  # a token sees only this many slots, its own included
     allows_bf16: bool = False  # the weights have no more precision than bf16, so attention may use that
+    quantized: bool = False  # pages hold q8_0. Numbers still come and go as `dtype`
 
     @property
     def name(self) -> str:

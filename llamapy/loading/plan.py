@@ -14,6 +14,8 @@ from ..quant.recipes import QUANTIZED_DTYPES
 from .devices import DeviceChoice, divide_memory, host_share, open_device
 from .resources import Footprint, at_context, choose_context, choose_threads
 
+CACHE_TYPES = "auto", "q8_0"
+
 
 class LoadPlan:
     """Each list has an entry for the model, and then one for its draft model, if it has one."""
@@ -27,9 +29,10 @@ class LoadPlan:
         quantize: str | None = None,
         cache_memory: int | str | None = None,
         speculate: bool | None = None,
+        cache_type: str = "auto",
     ) -> None:
         sources = [at_context(sources[0], context), *sources[1:]]
-        self.models = [Footprint.of(source, quantize) for source in sources]
+        self.models = [Footprint.of(source, quantize, cache_type) for source in sources]
         self.caches, gpu_layers = divide_memory(self.models, context, cache_memory, device)
         self.context = choose_context(context, sources[0].config.seq_len, self.caches[0])
         self.threads, self.gpu_layers = choose_threads(threads, self.models[0].weight_bytes), gpu_layers[0]
@@ -56,6 +59,10 @@ def plan_load(
         options["quantize"] = options["quantize"].lower()
     if options["quantize"] not in (None, *QUANTIZED_DTYPES):
         raise Error(f"quantize is {options['quantize']!r}, but must be one of {', '.join(QUANTIZED_DTYPES)}")
+    if (cache_type := options["cache_type"]) not in CACHE_TYPES:
+        raise Error(f"the cache type is {cache_type!r:.60}, but must be one of {', '.join(CACHE_TYPES)}")
+    if cache_type != "auto" and device == "cuda" and gpu_layers != 0:
+        raise Error(f"the GPU has no kernels for a {cache_type} cache; leave out --cache-type")
     if draft is not None and options["speculate"] not in (None, True):
         raise Error("a draft model is only used to speculate, which is turned off")
     template, chosen = chat_template and template_text(chat_template), open_device(device, gpu_layers)

@@ -32,9 +32,10 @@ class Footprint(NamedTuple):
     layers: list[CacheLayer]
 
     @classmethod
-    def of(cls, source: Checkpoint, quantize: str | None) -> Footprint:
+    def of(cls, source: Checkpoint, quantize: str | None, cache_type: str = "auto") -> Footprint:
         formats = choose_formats(source, quantize)
-        return cls(source, formats, cache_layers(source.config, formats["layers.0.wq"]))
+        layers = cache_layers(source.config, formats["layers.0.wq"])
+        return cls(source, formats, [replace(x, quantized=cache_type == "q8_0") for x in layers])
 
     def size(self, name: str) -> int:
         return self.formats[name].nbytes(self.source.tensors[name].shape)

@@ -1,6 +1,6 @@
 """What quantising computes, in NumPy. The fast kernels are tested against these definitions.
 
-Each takes (rows, columns) float32, and returns the values that the rounded numbers stand for.
+A `rounded_` function takes (rows, columns) float32, and returns what the rounded numbers stand for.
 """
 
 import numpy as np
@@ -8,12 +8,29 @@ import numpy as np
 from .formats import BLOCK, Format, padded_floats
 from .scales import SEARCHES, block_units, level_range, trials
 
+MIN_CACHED = 2.0**-14  # a smaller half has too few bits to be a scale
+
 
 def rounded_to_int8(x: np.ndarray) -> np.ndarray:
     """As a matmul rounds its input: in each block, the largest magnitude becomes the code 127."""
     blocks = padded_floats(x).reshape(len(x), -1, BLOCK).astype(np.float64)
     scales = np.maximum(abs(blocks).max(axis=2, keepdims=True), 1e-30) / 127
     return (np.rint(blocks / scales) * scales).reshape(len(x), -1)[:, : x.shape[1]]
+
+
+def cache_codes(runs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For a q8_0 KV cache: int8 codes, and for each run along the last axis, the size of the code 127.
+
+    That size is one of the run's own numbers, as a half. So what was saved as halves gives the same codes.
+    """
+    largest = abs(runs).max(axis=-1, keepdims=True)
+    sizes = np.where(largest < MIN_CACHED, 0, largest).astype(np.float16)
+    codes = np.rint(np.nan_to_num(runs * (127 * _inverse(sizes.astype(np.float32)))))
+    return codes.astype(np.int8), sizes
+
+
+def cache_values(codes: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    return codes * sizes.astype(np.float32) / 127
 
 
 def rounded_to_q4_0(weights: np.ndarray) -> np.ndarray:

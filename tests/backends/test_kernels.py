@@ -18,8 +18,8 @@ from llamapy.graph import Graph
 from llamapy.graph.nodes import PerStep
 from llamapy.kv_cache import CacheLayer, Sequence
 from llamapy.kv_cache.cache import lone_batch
-from llamapy.quant.formats import FORMATS, padded
-from llamapy.quant.reference import rounded_to_int8, rounded_to_q4_0
+from llamapy.quant.formats import FORMATS, padded, padded_floats
+from llamapy.quant.reference import cache_codes, cache_values, rounded_to_int8, rounded_to_q4_0
 from llamapy.quant.tiles import Matrix, tile, untile
 
 
@@ -102,10 +102,15 @@ def test_cached_values_round_to_the_nearest_half(instruction_set):
     np.testing.assert_array_equal(result, v.astype(np.float16))
 
 
-@pytest.mark.parametrize(("dtype", "allows_bf16"), [("f32", False), ("f16", False), ("f16", True)])
-def test_what_the_cache_cannot_hold_shows_from_its_token_on(instruction_set, dtype, allows_bf16):
-    layer, all_ones = CacheLayer(0, 1, 12, dtype, None, allows_bf16), np.uint32(2**32 - 1).view(np.float32)
-    for bad in np.nan, all_ones, np.inf, -np.inf, *[1e5, -1e5] * (dtype == "f16"):
+def cache_layer(precision, kv_heads, size, window=None):
+    dtype = "f32" if precision == "f32" else "f16"
+    return CacheLayer(0, kv_heads, size, dtype, window, precision == "bf16", precision == "q8_0")
+
+
+@pytest.mark.parametrize("precision", ["f32", "f16", "bf16", "q8_0"])
+def test_what_the_cache_cannot_hold_shows_from_its_token_on(instruction_set, precision):
+    layer, all_ones = cache_layer(precision, 1, 12), np.uint32(2**32 - 1).view(np.float32)
+    for bad in np.nan, all_ones, np.inf, -np.inf, *[1e5, -1e5] * (precision != "f32"):
         for which in 1, 2:
             qkv = [normal(9, 12, seed=seed) for seed in range(3)]
             qkv[which][5, 7] = bad
@@ -113,7 +118,7 @@ def test_what_the_cache_cannot_hold_shows_from_its_token_on(instruction_set, dty
             assert np.isnan(result).tolist() == [[row >= 5] * 12 for row in range(9)]
 
 
-@pytest.mark.parametrize(("dtype", "allows_bf16"), [("f32", False), ("f16", False), ("f16", True)])
+@pytest.mark.parametrize("precision", ["f32", "f16", "bf16", "q8_0"])
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "size", "window"),
     [
@@ -126,14 +131,23 @@ def test_what_the_cache_cannot_hold_shows_from_its_token_on(instruction_set, dty
         (2, 2, 64, 257),
     ],
 )
-def test_attention(instruction_set, dtype, allows_bf16, heads, kv_heads, size, window):
-    tokens, cache = 530, CacheLayer(0, kv_heads, size, dtype, window, allows_bf16)
+def test_attention(instruction_set, precision, heads, kv_heads, size, window):
+    tokens, cache = 530, cache_layer(precision, kv_heads, size, window)
     q = 4 * normal(tokens, heads * size)
     k, v = (normal(tokens, kv_heads * size, seed=seed).astype(np.float16) for seed in (1, 2))
     result = compute(lambda g, *qkv: g.attention(*qkv, cache), q, k, v, cache=cache)
 
     tolerance = 3e-5
-    if allows_bf16 and current_target().multiplies_bf16:
+    if precision == "q8_0":
+        q = rounded_to_int8(q.reshape(-1, size)).reshape(q.shape)
+        k, v = (
+            cache_values(*cache_codes(padded_floats(x.reshape(-1, size)).reshape(-1, run))).reshape(
+                tokens, kv_heads, -1
+            )[..., :size]
+            for x, run in ((k, 32), (v, padded(size)))
+        )
+        tolerance = 2**-6 * np.abs(v).max()  # each page's softmax weights are rounded to seven or eight bits
+    elif precision == "bf16" and current_target().multiplies_bf16:
         q, k, v = in_bf16(q * np.float32(size**-0.5)).astype(float) * size**0.5, in_bf16(k), in_bf16(v)
         tolerance = 2**-8 * np.abs(v).max()  # the softmax's weights are rounded too
     empty = reference.KeysAndValues.empty(kv_heads, size, window)
@@ -141,10 +155,11 @@ def test_attention(instruction_set, dtype, allows_bf16, heads, kv_heads, size, w
     np.testing.assert_allclose(result, expected, atol=tolerance)
 
 
+@pytest.mark.parametrize("precision", ["bf16", "q8_0"])
 @pytest.mark.parametrize("size", [2, 12, 64])
-def test_cached_numbers_leave_and_enter_the_pages_unchanged(instruction_set, size):
+def test_cached_numbers_leave_and_enter_the_pages_unchanged(instruction_set, precision, size):
     """As sessions move them: in f16, whatever the pages hold."""
-    layer, tokens = CacheLayer(0, 2, size, "f16", allows_bf16=True), 45
+    layer, tokens = cache_layer(precision, 2, size), 45
     k, v = (normal(tokens, 2 * size, seed=i) * np.logspace(-9, 4, tokens, dtype="f")[:, None] for i in (1, 2))
     backend = build(lambda g, k, v: g.attention(k, k, v, layer), k, v, cache=layer)
     backend.run()
@@ -152,7 +167,10 @@ def test_cached_numbers_leave_and_enter_the_pages_unchanged(instruction_set, siz
     sequence.pages[:] = 0, 1
     slots = memory.read(sequence, 0, tokens)
     given = np.stack([k, v], axis=1).reshape(slots.shape)
-    np.testing.assert_allclose(slots, given, rtol=2**-8, atol=2**-17)
+    if precision == "q8_0":
+        assert (abs(slots - given) <= abs(given).max(axis=-1, keepdims=True) / 220 + 2**-14).all()
+    else:
+        np.testing.assert_allclose(slots, given, rtol=2**-8, atol=2**-17)
 
     pages = [page.copy() for page in memory._shares[0]._pages]
     memory.write(sequence, 0, np.zeros_like(slots))

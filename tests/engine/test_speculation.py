@@ -10,7 +10,7 @@ from support import build_hf_model, check_pages, llamapy_command, load_with_page
 
 import llamapy
 from llamapy.engine import speculation
-from llamapy.engine.drafters import PromptLookup
+from llamapy.engine.drafting.lookup import PromptLookup
 
 # The log-probabilities make equal results mean equal bits.
 EXACT = {"max_tokens": 60, "seed": 3, "ignore_eos": True, "logprobs": 0}
@@ -125,12 +125,12 @@ def test_ctrl_c_anywhere_leaves_nothing_wrong(tiny, draft):
     expected = llamapy.load(tiny, speculate=False).generate(prompt, **options)
 
     def interrupt(frame, event, argument):
-        if Path(frame.f_code.co_filename).name in ("drafters.py", "speculation.py"):
+        if {"drafting", "speculation.py"} & set(Path(frame.f_code.co_filename).parts):
             if event == "line" and next(lines) == moment:
                 raise KeyboardInterrupt
             return interrupt
 
-    for moment in range(0, 500, 3):  # noqa: B007
+    for moment in range(0, 1200, 7):  # noqa: B007
         lines, stream = itertools.count(), model.stream(prompt, **options)
         try:
             sys.settrace(interrupt)
@@ -142,18 +142,26 @@ def test_ctrl_c_anywhere_leaves_nothing_wrong(tiny, draft):
         check_pages(model)
 
 
+def looked_up(lookup, tokens, count):
+    lookup.follow(tokens)
+    draft = []
+    while len(draft) < count and (guess := lookup.guess(tokens, draft)).chance:
+        draft.append(guess.token)
+    return draft
+
+
 def test_lookup_copies_and_goes_on_after_an_edit():
     source = random_tokens(200, 50_000)
     source[20] = source[61] = source[150] = 7  # so the token after the edit is no guide on its own
     lookup, tokens = PromptLookup(), [*source, 0x120000]
     for token in [*source[:60], 1, 7]:
-        lookup.propose(tokens, 8, 0.2)
+        lookup.follow(tokens)
         tokens.append(token)
         if len(tokens) == 201 + 40:
-            assert lookup.propose(tokens, 8, 0.2) == source[40:48]
-    assert lookup.propose(tokens, 2, 0.01) == source[62:64]
-    assert PromptLookup().propose([1, 2] * 20, 5, 0.2) == [1, 2, 1, 2, 1]
-    assert PromptLookup().propose([1], 5, 0.01) == []
+            assert looked_up(lookup, tokens, 8) == source[40:48]
+    assert looked_up(lookup, tokens, 2) == source[62:64]
+    assert looked_up(PromptLookup(), [1, 2] * 20, 5) == [1, 2, 1, 2, 1]
+    assert looked_up(PromptLookup(), [1], 5) == []
 
 
 def test_the_cost_of_a_draft_token_is_measured(monkeypatch):

@@ -21,11 +21,12 @@ Words = Annotated[Any, "int32"]
 Ints = Annotated[Any, "int64"]
 
 ACTIVATION_SCALE, ACTIVATION_TERMS = 8, 9  # see `activation_words`
+SCALES_SCRATCH = 16 * 2 * BLOCK  # floats, for a wide block's scales and minimums
 SPAN = 16  # the most tokens of one sequence that one attention job takes
 SEGMENT = 256  # attention takes the context in segments of this many slots
 MAX_QUERIES = 8  # in a register tile of attention, on any CPU
 MAX_HALF = 65504.0
-MAX_CACHED = {"f32": 3.4e38, "f16": MAX_HALF, "bf16": 65280.0}  # sessions save bf16 as f16
+MAX_CACHED = {"f32": 3.4e38, "f16": MAX_HALF, "bf16": 65280.0, "q8_0": MAX_HALF}  # sessions save f16
 DIGITS = 256  # the base of the sampler's radix sort
 COUNTER_STRIDE = 16  # words between counters, so that no two share a cache line
 
@@ -105,7 +106,7 @@ class PlainInt8(NamedTuple):
 
 def matmul_scratch(columns: int) -> int:
     """Floats that a thread needs in `matmul`: an unpacked tile has up to 12 words for 32 weights."""
-    return 12 * padded(columns)
+    return SCALES_SCRATCH + 12 * padded(columns)
 
 
 class Step(NamedTuple):
@@ -128,7 +129,7 @@ class Span(NamedTuple):
 
 
 class Heads(NamedTuple):
-    """One layer's attention. Offsets into a page count elements."""
+    """One layer's attention. Offsets into a page count bytes."""
 
     kv_heads: int
     group: int  # query heads for each of those
@@ -137,7 +138,8 @@ class Heads(NamedTuple):
     scale: float  # of the scores
     window: int  # how many slots a token sees, its own included
     offset: int  # of this layer
-    stride: int  # from a KV head to the next. Each has keys (size, PAGE), then values (PAGE, padded_size)
+    stride: int  # from a KV head to the next
+    to_values: int  # from a KV head's keys
 
 
 def attention_scratch(heads: Heads) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 from ...graph.nodes import Node
 from ...kv_cache import NO_PAGE, CacheLayer, PageGroup, Sequence
 from ...quant.formats import padded
-from ..kv_memory import KVMemory, head_elements, page_bytes
+from ..kv_memory import KVMemory, head_bytes, page_bytes
 from .abi import MAX_CACHED, Heads
 from .target import current_target
 
@@ -47,14 +47,18 @@ class CpuKVMemory(KVMemory):
         self._together = _pages_per_slab(group.limit)
         self._pages: list[np.ndarray] = []  # each (layer, KV head, keys and values)
         self._addresses = {NO_PAGE: 0}
-        in_bf16 = self._layer.allows_bf16 and current_target().multiplies_bf16
-        self.precision, self._pair = ("bf16", 2) if in_bf16 else (self._layer.dtype, 1)
+        self.precision = self._layer.dtype
+        if self._layer.quantized:
+            self.precision = "q8_0"
+        elif self._layer.allows_bf16 and current_target().multiplies_bf16:
+            self.precision, self._pair = "bf16", 2
 
     def heads(self, layer: CacheLayer, query_width: int) -> Heads:
-        size, stride = layer.head_size, self._together * head_elements(layer) // self._pair
+        size, (keys, values) = layer.head_size, head_bytes(layer)
+        stride = self._together * (keys + values)
         group, window = query_width // size // layer.kv_heads, layer.window or 2**31
         offset = self.layers.index(layer) * layer.kv_heads * stride
-        return Heads(layer.kv_heads, group, size, padded(size), size**-0.5, window, offset, stride)
+        return Heads(layer.kv_heads, group, size, padded(size), size**-0.5, window, offset, stride, keys)
 
     def addresses(self, sequence: Sequence) -> array[int]:
         pages = sequence.tables[self.group.number].pages

@@ -137,6 +137,7 @@ def _cache_path(target: Target, name: str) -> Path:
 @cache
 def _source_hash() -> str:
     here = Path(__file__).parent
-    shared = "quant/formats.py", "kv_cache/batch.py", "sampling/draw.py"  # the kernels import from these
+    # The kernels import from these.
+    shared = "quant/formats.py", "quant/reference.py", "kv_cache/batch.py", "sampling/draw.py"
     sources = [*sorted(here.rglob("*.py")), *(here.parents[1] / name for name in shared)]
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()

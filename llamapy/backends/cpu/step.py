@@ -9,6 +9,7 @@ from ...graph.nodes import Node, Tensor
 from ...kv_cache import Batch, KVCache
 from .abi import SEGMENT, SPAN, Step
 from .kv_memory import CpuKVMemory
+from .kv_quantized import QuantizedKVMemory
 
 TOKENS, WANTED, SPANS, PIECES = range(4)  # the first of a step's counts
 
@@ -23,7 +24,8 @@ class Multiple(NamedTuple):
 class StepMemory:
     def __init__(self, batch: Batch, kv_cache: KVCache, nodes: list[Node]) -> None:
         self._batch, self.capacity = batch, batch.capacity
-        self.kv_memories = [CpuKVMemory(group, nodes) for group in kv_cache.groups]
+        kind = QuantizedKVMemory if kv_cache.layers[0].quantized else CpuKVMemory
+        self.kv_memories = [kind(group, nodes) for group in kv_cache.groups]
         repeats = {node.output.repeats for node in nodes} - {1}
         self._multiples = [Multiple(PIECES, group.layers[0].kv_heads) for group in kv_cache.groups]
         self._multiples += [Multiple(rows, factor) for factor in repeats for rows in (TOKENS, WANTED)]

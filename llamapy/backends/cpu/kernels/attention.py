@@ -1,8 +1,6 @@
 """Attention over the paged KV cache, in three instructions: `store_kv`, `attend` and `combine`.
 
-A page holds, for each KV head, keys as (head_size, PAGE) and values as (PAGE, head_size). Both products
-then have the matmul's form: a few queries, as a column, times a row from the page. In bf16, each two
-of those rows are interleaved, as the CPU multiplies pairs.
+`pages.py` has the products with one page, which are all that depends on the cache's precision.
 
 The context is cut into segments at fixed slots. Each gets a softmax of its own, and these partial
 results are folded together in order. Whether one thread takes all of a token's segments or many threads
@@ -17,28 +15,13 @@ from numba import float32
 
 from ....kv_cache import PAGE
 from ....quant.formats import BLOCK
-from ..abi import MAX_CACHED, MAX_QUERIES, SEGMENT, Floats, Heads, Ints, Job, Rows, Span, Step, Words
+from ..abi import MAX_CACHED, MAX_QUERIES, SEGMENT, Bytes, Floats, Heads, Ints, Job, Rows, Span, Step, Words
 from .exponential import exp, rough_exp
-from .language import as_floats, as_halves, as_words, inline, prefetch, prefetch_to_l2, read, round_up, row
+from .language import as_bytes, as_words, inline, read, round_up, row
 from .operators import clear_padding
-from .simd import (
-    FLOAT_TILE_ROWS,
-    TILE_LANES,
-    Vector,
-    dot_bf16,
-    fma,
-    load,
-    max_lanes,
-    maximum,
-    narrow,
-    scalar,
-    store,
-    sum_lanes,
-    where_less,
-    zeros,
-)
+from .pages import float_pages, quantized_pages
+from .simd import TILE_LANES, fma, load, max_lanes, maximum, scalar, store, sum_lanes, zeros
 
-FEW_QUERIES = min(4, FLOAT_TILE_ROWS)  # a smaller register tile, for a single token's heads
 NO_SCORE = -3e38  # finite, so that the difference of two is not NaN
 
 
@@ -56,20 +39,15 @@ class Segment(NamedTuple):
     """Where one KV head's keys and values are, from a multiple of SEGMENT on."""
 
     pages: Ints
-    offset: int  # into each of them
+    offset: int  # into each of them, in bytes
     length: int  # slots, up to the end of the sequence
 
 
 def attention_kernels(precision: str) -> list[Callable[..., Any]]:
-    as_cached, per_line = (as_halves, 32) if precision == "f16" else (as_floats, 16)
-    paired = precision == "bf16"  # then an element is two numbers, and a product takes half as many steps
-    multiply_add, weight_of = (dot_bf16, rough_exp) if paired else (fma, exp)
-    limit = float32(MAX_CACHED[precision])
-
-    @inline
-    def keys_of(segment: Segment, slot: int) -> Any:
-        """The keys of the page that holds a slot, or else of the last page. Its values follow them."""
-        return as_cached(segment.pages[min(slot, segment.length - 1) // PAGE]) + segment.offset
+    pages = quantized_pages() if precision == "q8_0" else float_pages(precision)
+    many, write, round_query, page_scores, round_weights, mix = pages
+    few = min(4, many)  # a smaller register tile, for a single token's heads
+    weight_of, limit = exp if precision in ("f32", "f16") else rough_exp, float32(MAX_CACHED[precision])
 
     def store_kv(job: Job, k: Rows, v: Rows, heads: Heads, step: Step) -> None:
         """Write one span's keys and values, for the KV head `job.part`, into their pages.
@@ -80,10 +58,8 @@ def attention_kernels(precision: str) -> list[Callable[..., Any]]:
         span, size = read(Span, step.spans, job.first), heads.padded_size
         key, value = job.scratch, job.scratch + size
         for token in range(span.first, span.last):
-            slot = step.slots[token]
-            keys, place = keys_of(segment_at(step, job.first, heads, job.part, 0), slot), slot % PAGE
-            values = keys + (heads.size >> paired) * PAGE + (place >> paired) * size
             new_key, new_value = row(k, token) + job.part * heads.size, row(v, token) + job.part * heads.size
+            store(key + (size - BLOCK), zeros(2, BLOCK), size)  # the padding of both
             fits = True
             for i in range(heads.size):
                 key[i], value[i] = new_key[i], new_value[i]
@@ -91,18 +67,10 @@ def attention_kernels(precision: str) -> list[Callable[..., Any]]:
             if not fits:
                 for i in range(heads.size):
                     key[i], value[i] = math.nan, 0
-            if paired:
-                for i in range(0, 2 * size, BLOCK):  # sessions hold f16, which lacks a smaller number's bits
-                    both = load(key + i, BLOCK)
-                    store(key + i, where_less(maximum(both, -both), 2.0**-17, 0.0, both))
-                narrow(key, key, 2 * size)
-                for i in range(heads.size):
-                    as_halves(values)[2 * i + place % 2] = as_halves(key)[size + i]
-            else:
-                for i in range(heads.size):
-                    store(values + i, load(value + i, 1))
-            for i in range(heads.size >> paired):
-                store(keys + i * PAGE + place, load(key + i, 1))
+            slot = step.slots[token]
+            write(
+                page_of(segment_at(step, job.first, heads, job.part, 0), slot), slot % PAGE, key, value, heads
+            )
 
     def attend(job: Job, partials: Rows, q: Rows, heads: Heads, step: Step) -> None:
         """One span against one KV head, which is read once for all the query heads that share it."""
@@ -111,10 +79,10 @@ def attention_kernels(precision: str) -> list[Callable[..., Any]]:
         scratch, count = carve(job.scratch, size), (span.last - span.first) * heads.group
         for query in range(count):
             token, head = token_and_head(span, heads, kv_head, query)
+            store(scratch.queries + (query * size + size - BLOCK), zeros(1, BLOCK))
             for i in range(heads.size):
                 scratch.queries[query * size + i] = row(q, token)[head * heads.size + i] * heads.scale
-            if paired:
-                narrow(scratch.queries + query * size, scratch.queries + query * size, size)
+            round_query(scratch.queries + query * size, heads)
             clear(partial_result(partials, heads, token * pieces + piece, head), size)
         end = step.slots[span.last - 1] + 1
         if pieces > 1:
@@ -124,18 +92,18 @@ def attention_kernels(precision: str) -> list[Callable[..., Any]]:
         for start in range(max(piece, first_seen) * SEGMENT, end, SEGMENT):
             segment = segment_at(step, job.first, heads, kv_head, start)
             following = segment_after(step, job.first, heads, kv_head, start)
-            for first in range(0, count, FLOAT_TILE_ROWS):
-                queries = min(FLOAT_TILE_ROWS, count - first)
-                for i in range(FLOAT_TILE_ROWS):  # a row of the register tile that has no query sees nothing
+            for first in range(0, count, many):
+                queries = min(many, count - first)
+                for i in range(many):  # a row of the register tile that has no query sees nothing
                     token, _ = token_and_head(span, heads, kv_head, first + i)
                     reach = step.slots[token] + 1 - start if i < queries else 0
                     oldest = max(reach - heads.window, 0)
                     scratch.oldest[i] = oldest
                     scratch.visible[i] = min(max(reach, 0), SEGMENT) if oldest < SEGMENT else 0
-                if queries <= FEW_QUERIES:
-                    attend_segment(scratch, first, FEW_QUERIES, heads, segment, following)
+                if queries <= few:
+                    attend_segment(scratch, first, few, heads, segment, following)
                 else:
-                    attend_segment(scratch, first, FLOAT_TILE_ROWS, heads, segment, following)
+                    attend_segment(scratch, first, many, heads, segment, following)
                 for i in range(queries):
                     if scratch.visible[i]:
                         token, head = token_and_head(span, heads, kv_head, first + i)
@@ -152,66 +120,50 @@ def attention_kernels(precision: str) -> list[Callable[..., Any]]:
             if scratch.visible[i]:  # the pages behind a sliding window may be gone
                 begin, length = min(begin, scratch.oldest[i] // PAGE * PAGE), max(length, scratch.visible[i])
 
-        q, to_values = scratch.queries + first * size, (heads.size >> paired) * PAGE
+        q, to_values = scratch.queries + first * size, heads.to_values
         for start in range(begin, length, PAGE):  # scores = q @ keys
-            keys, later = keys_of(segment, start), keys_of(following, start - begin)
-            if start + PAGE < length:
-                soon = keys_of(segment, start + PAGE)
-            else:  # after the last keys come the first values
-                soon = keys_of(segment, begin) + to_values
+            page, later = page_of(segment, start), page_of(following, start - begin)
+            # After the last keys come the first values.
+            soon = (
+                page_of(segment, start + PAGE)
+                if start + PAGE < length
+                else page_of(segment, begin) + to_values
+            )
             for lane in range(0, PAGE, TILE_LANES):
-                total = zeros(queries, TILE_LANES)
-                total = accumulate(
-                    total, queries, q, size, keys + lane, PAGE, heads.size, soon + lane, later + lane
+                store(
+                    scratch.scores + start + lane,
+                    page_scores(q, queries, page, lane, heads, soon, later),
+                    SEGMENT,
                 )
-                store(scratch.scores + start + lane, total, SEGMENT)
 
         for i in range(queries):
-            summary = scratch.results + i * (size + BLOCK) + size
-            scores = scratch.scores + i * SEGMENT
-            for slot in range(min(scratch.oldest[i], length)):  # behind the sliding window
+            scores, end = scratch.scores + i * SEGMENT, round_up(length, PAGE)
+            for slot in range(begin, min(scratch.oldest[i], length)):  # behind the sliding window
                 scores[slot] = -math.inf
-            weigh(scores, scratch.visible[i], round_up(length, PAGE), summary)
+            for slot in range(max(scratch.visible[i], begin), end):
+                scores[slot] = -math.inf
+            weigh(scores, begin, end, scratch.results + i * (size + BLOCK) + size, heads, segment)
 
         for lane in range(0, size, TILE_LANES):  # results = weights @ values
             total = zeros(queries, TILE_LANES)
             for start in range(begin, length, PAGE):
-                values = keys_of(segment, start) + to_values + lane
-                soon = keys_of(segment, start + PAGE) + to_values + lane
-                later = keys_of(following, start - begin) + to_values + lane
-                weights, depth = scratch.scores + (start >> paired), min(PAGE, length - start)
-                total = accumulate(total, queries, weights, SEGMENT, values, size, depth, soon, later)
+                page, slots = page_of(segment, start), min(PAGE, length - start)
+                soon = page_of(segment, start + PAGE) + to_values
+                later = page_of(following, start - begin) + to_values
+                total = mix(total, scratch.scores + start, queries, page, lane, slots, heads, soon, later)
             store(scratch.results + lane, total, size + BLOCK)
 
     @inline
-    def accumulate(
-        total: Vector, rows: int, a: Floats, lda: int, b: Any, ldb: int, depth: int, soon: Any, later: Any
-    ) -> Vector:
-        """total + a @ b, for a (rows, depth) and b (depth, TILE_LANES), whose rows are lda and ldb apart.
-
-        Meanwhile it fetches the next b, and from far enough ahead for memory to answer, the next segment's.
-        """
-        for i in range((depth + paired) >> paired):
-            for line in range(0, TILE_LANES, per_line):
-                prefetch(soon + i * ldb + line)
-                prefetch_to_l2(later + i * ldb + line)
-            total = multiply_add(load(a + i, 1, rows, lda), load(b + i * ldb, TILE_LANES), total)
-        return total
-
-    @inline
-    def weigh(scores: Floats, visible: int, length: int, summary: Floats) -> None:
-        """The first `visible` scores become e^(score - top), the rest 0. Notes the top and the total."""
-        for i in range(visible, length):
-            scores[i] = -math.inf
+    def weigh(scores: Floats, begin: int, end: int, summary: Floats, heads: Heads, segment: Segment) -> None:
+        """Scores become e^(score - top). Notes the top and the total."""
         largest, total = zeros(1, PAGE) + NO_SCORE, zeros(1, PAGE)
-        for i in range(0, length, PAGE):
+        for i in range(begin, end, PAGE):
             largest = maximum(largest, load(scores + i, PAGE))
         top = max_lanes(largest)
-        for i in range(0, length, PAGE):
+        for i in range(begin, end, PAGE):
             weights = weight_of(load(scores + i, PAGE) - top)
             store(scores + i, weights)
-            if paired:
-                narrow(scores + i // 2, scores + i, PAGE)
+            round_weights(scores + i, page_of(segment, i), heads)
             total = total + weights
         store(summary, top)
         store(summary + 1, sum_lanes(total))
@@ -232,6 +184,12 @@ def combine(job: Job, out: Rows, partials: Rows, sinks: Rows, heads: Heads, step
             scale = float32(1) / (result[size + 1] + sink)
             for i in range(heads.size):
                 row(out, token)[head * heads.size + i] = result[i] * scale
+
+
+@inline
+def page_of(segment: Segment, slot: int) -> Bytes:
+    """The KV head's part of the page that holds a slot, or else of the last page."""
+    return as_bytes(segment.pages[min(slot, segment.length - 1) // PAGE]) + segment.offset
 
 
 @inline

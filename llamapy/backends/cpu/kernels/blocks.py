@@ -44,7 +44,15 @@ def float_block(format: Format, streams: bool) -> tuple[Callable[..., Vector], C
 
     @inline
     def multiply(
-        total: Vector, block: Bytes, part: int, row: int, lanes: int, x: Floats, tokens: int, stride: int
+        total: Vector,
+        block: Bytes,
+        scales: Floats,
+        part: int,
+        row: int,
+        lanes: int,
+        x: Floats,
+        tokens: int,
+        stride: int,
     ) -> Vector:
         for i in range(BLOCK // 2):
             fetch_ahead(block + i * step_bytes, step_bytes * streams, tokens == 1)
@@ -67,15 +75,37 @@ def float_block(format: Format, streams: bool) -> tuple[Callable[..., Vector], C
     return multiply, decode
 
 
+def has_packed_scales(format: Format) -> bool:
+    return format.columns == 256 and not format.name.startswith("tq")
+
+
+def scale_reader(format: Format) -> Callable[..., None]:
+    """Writes out a wide block's scales and minimums as floats, (runs, 2, 32), before its parts are multiplied.
+    All at once, each one's place among the packed bits is a constant."""
+    _, scale, minimum, _ = unpacker(format)
+    runs, has_minimum = format.columns // format.run, not format.zero_point
+
+    @inline
+    def read_scales(scales: Floats, block: Bytes, row: int, lanes: int) -> None:
+        for run in range(runs):
+            store(scales + run * 2 * BLOCK + row, scale(block, run, row, lanes))
+            if has_minimum:
+                store(scales + (run * 2 + 1) * BLOCK + row, minimum(block, run, row, lanes))
+
+    return read_scales
+
+
 def quantized_block(format: Format, streams: bool) -> tuple[Callable[..., Vector], Callable[..., None]]:
     """The same for codes. The activations are int8 too, so a run's dot product is exact in integers:
 
-    sum(weight * x) = scale * x scale * (sum(code * x code) - zero_point * sum(x code)) + minimum * sum(x)
+    sum(weight * x) = x scale * scale * (sum(code * x code) - zero_point * sum(x code))
+                    + x scale * minimum * sum(x code)
 
     A format has a zero point or minimums, and the activations bring along the term for the one it has.
     """
     _, scale, minimum, _ = unpacking = unpacker(format)
     codes = code_reader(unpacking)
+    wide = has_packed_scales(format)
     zero_point, runs, words_per_run = format.zero_point, BLOCK // format.run, format.run // 4
     # Where the CPU cannot multiply whole unsigned bytes, flipping the top bit takes off the zero point.
     signed = format.bits == 8 and not DOT_TAKES_FULL_BYTES
@@ -89,7 +119,15 @@ def quantized_block(format: Format, streams: bool) -> tuple[Callable[..., Vector
 
     @inline
     def multiply(
-        total: Vector, block: Bytes, part: int, row: int, lanes: int, x: Floats, tokens: int, stride: int
+        total: Vector,
+        block: Bytes,
+        scales: Floats,
+        part: int,
+        row: int,
+        lanes: int,
+        x: Floats,
+        tokens: int,
+        stride: int,
     ) -> Vector:
         fetching, x_scales = block + lead + part * part_bytes, load(x + ACTIVATION_SCALE, 1, tokens, stride)
         for run in range(runs):
@@ -106,11 +144,17 @@ def quantized_block(format: Format, streams: bool) -> tuple[Callable[..., Vector
                         sums, pairs = add_pairs(pairs, sums), pairs & 0
                 else:
                     sums = dot(four ^ flip, x_four, sums)
-            scales = scale(block, part * runs + run, row, lanes)
-            total = fma(to_float(sums), scales * x_scales, total)
-            if not zero_point:
+            which = part * runs + run
+            ready = scales + which * 2 * BLOCK + row
+            factor = load(ready, lanes) if wide and tokens > 2 else scale(block, which, row, lanes)
+            if zero_point:
+                total = fma(to_float(sums), factor * x_scales, total)
+            else:
+                least = (
+                    load(ready + BLOCK, lanes) if wide and tokens > 2 else minimum(block, which, row, lanes)
+                )
                 x_sums = load(x + ACTIVATION_TERMS + run, 1, tokens, stride)
-                total = fma(minimum(block, part * runs + run, row, lanes), x_sums, total)
+                total = fma(fma(to_float(sums), factor, least * x_sums), x_scales, total)
         fetch_ahead(fetching + 8 * step_bytes, part_bytes - 8 * step_bytes, tokens == 1)
         return total
 

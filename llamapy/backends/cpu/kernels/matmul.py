@@ -9,10 +9,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ....quant.formats import BLOCK, GRID_FORMATS, Q4_0, Q8_0, Format
-from ..abi import Bytes, Floats, Ints, Job, Rows, Tiles, activation_words
-from .blocks import float_block, quantized_block, takes_narrowed
+from ..abi import SCALES_SCRATCH, Bytes, Floats, Ints, Job, Rows, Tiles, activation_words
+from .blocks import float_block, has_packed_scales, quantized_block, scale_reader, takes_narrowed
 from .fields import code_reader
-from .language import as_bytes, as_words, inline, prefetch, prefetch_to_l2, prefetch_to_write, row
+from .language import as_bytes, as_floats, as_words, inline, prefetch, prefetch_to_l2, prefetch_to_write, row
 from .simd import (
     FLOAT_TILE_ROWS,
     INTEGER_TILE_ROWS,
@@ -35,7 +35,8 @@ class Task(NamedTuple):
     x: Rows
     addend: Rows
     column: int  # of `out`, for the tile's first row
-    depth: int  # of the product, in steps of 32 columns
+    depth: int  # of the product, in blocks
+    scales: Floats  # room for one block's
 
 
 def block_of(format: Format) -> Callable[..., Bytes]:
@@ -53,7 +54,8 @@ def tile_product(format: Format, streams: bool) -> Callable[..., int]:
     """One that `streams` expects its tile in memory, and fetches ahead. The other expects it in a cache."""
     multiply, _ = (quantized_block if format.quantized else float_block)(format, streams)
     x_block = activation_words(format.run) if format.quantized else BLOCK >> takes_narrowed(format)
-    block_at, parts = block_of(format), format.columns // BLOCK
+    block_bytes, parts, wide = format.block.itemsize, format.columns // BLOCK, has_packed_scales(format)
+    read_scales = scale_reader(format if wide else Q8_0)  # numba wants a function even where none is called
 
     @inline
     def product(
@@ -71,11 +73,17 @@ def tile_product(format: Format, streams: bool) -> Callable[..., int]:
         for first_row in range(0, BLOCK, lanes):
             total = zeros(tokens, lanes)
             for index in range(task.depth):
-                for _ in range(pace):
-                    prefetch_to_l2(upcoming)
-                    upcoming += 64
-                block, activations = block_at(tile, index), row(x, token) + index * x_block
-                total = multiply(total, block, index % parts, first_row, lanes, activations, tokens, x.stride)
+                block = tile + index * block_bytes
+                if wide and tokens > 2:
+                    read_scales(task.scales, block, first_row, lanes)
+                for part in range(parts):
+                    for _ in range(pace):
+                        prefetch_to_l2(upcoming)
+                        upcoming += 64
+                    codes = row(x, token) + (index * parts + part) * x_block
+                    total = multiply(
+                        total, block, task.scales, part, first_row, lanes, codes, tokens, x.stride
+                    )
             column = task.column + first_row
             if addend.width:
                 total = total + load(row(addend, token) + column, lanes, tokens, addend.stride)
@@ -83,6 +91,21 @@ def tile_product(format: Format, streams: bool) -> Callable[..., int]:
         return tokens
 
     return product
+
+
+def tallest_fitting(product: Callable[..., int], *heights: int) -> Callable[..., int]:
+    """Takes the first of these register tiles for which there are enough tokens."""
+    height, lanes, is_last = heights[0], TILE_LANES if heights[0] > 1 else BLOCK, len(heights) == 1
+    shorter = product if is_last else tallest_fitting(product, *heights[1:])
+
+    @inline
+    def choose(task: Task, tile: Bytes, token: int, tokens: int, upcoming: Bytes, pace: int) -> int:
+        if not is_last:
+            if tokens < height:
+                return shorter(task, tile, token, tokens, upcoming, pace)
+        return product(task, tile, token, height, lanes, upcoming, pace)
+
+    return choose
 
 
 def tile_unpacker(format: Format) -> Callable[..., None]:
@@ -117,34 +140,34 @@ def matmul_kernels(format: Format) -> list[Callable[..., Any]]:
     unpacks = format.quantized and format not in (Q8_0, Q4_0)
     long_job = 8 if format in GRID_FORMATS else LONG_JOB  # a grid is too slow to read twice
     unpack = tile_unpacker(format if unpacks else Q8_0)  # numba wants a function even where none is called
-    streaming = tile_product(format, streams=True)
+    heights = several, *range(min(several - 1, 5), 0, -1)
+    streaming = tallest_fitting(tile_product(format, streams=True), *heights)
     cached = tile_product(plain_form(format) if unpacks else format, streams=False)
 
     def matmul(job: Job, out: Rows, x: Rows, weight: Tiles, addend: Rows) -> None:
         """out = x @ weight.T + addend, for the tile `job.part`. The addend may be empty, or one row."""
-        task = Task(out, x, addend, job.part * BLOCK, weight.blocks * parts)
+        task = Task(out, x, addend, job.part * BLOCK, weight.blocks, job.scratch)
         tile_bytes, token = weight.blocks * block_bytes, job.first
         tile = ready = weight.data + job.part * tile_bytes
-        long = (unpacks or many > several) and job.last - job.first >= long_job
+        long, depth = job.last - job.first >= long_job, weight.blocks * parts
+        whole = Task(out, x, addend, task.column, depth if unpacks else weight.blocks, job.scratch)
         if long and unpacks:
-            ready = as_bytes(job.scratch)
-            unpack(job.scratch, tile, task.depth)
+            ready = as_bytes(job.scratch + SCALES_SCRATCH)
+            unpack(as_floats(ready), tile, depth)
 
         # Only the first pass over a tile would wait for memory. So the passes share out fetching the next.
-        passes = (job.last - job.first) // (many if long else several)
-        upcoming, steps = tile + tile_bytes, task.depth * (BLOCK // TILE_LANES)
+        passes = -((job.first - job.last) // (many if long else several))
+        upcoming, steps = tile + tile_bytes, depth * (BLOCK // TILE_LANES)
         lines = tile_bytes // 64 if passes > 1 else 0
         pace = -(-lines // max(steps * passes, 1))
-        while token + several <= job.last:
+        while token < job.last:
+            now = pace * (lines > 0)
             if long and token + many <= job.last:
-                token += cached(task, ready, token, many, TILE_LANES, upcoming, pace * (lines > 0))
-            else:
-                token += streaming(task, tile, token, several, TILE_LANES, upcoming, pace * (lines > 0))
-            upcoming, lines = upcoming + 64 * steps * pace, lines - steps * pace
-        while token + 2 <= job.last:
-            token += streaming(task, tile, token, 2, TILE_LANES, upcoming, 0)
-        if token < job.last:
-            streaming(task, tile, token, 1, BLOCK, upcoming, 0)
+                token += cached(whole, ready, token, many, TILE_LANES, upcoming, now)
+            else:  # the passes that are left take equal shares, since a short one unpacks as much
+                share = -((token - job.last) // max(passes, 1))
+                token += streaming(task, tile, token, share, upcoming, now)
+            upcoming, lines, passes = upcoming + 64 * steps * pace, lines - steps * pace, passes - 1
 
     def embed(job: Job, out: Rows, table: Tiles, tokens: Ints) -> None:
         for token in range(job.first, job.last):

@@ -3,7 +3,7 @@
 from numba import int32
 
 from ....quant.formats import BLOCK
-from ..abi import ACTIVATION_SCALE, ACTIVATION_TERMS, Job, Rows, Words, activation_words
+from ..abi import ACTIVATION_SCALE, ACTIVATION_TERMS, Floats, Job, Rows, Words, activation_words
 from .language import as_bytes, as_floats, as_words, inline, row
 from .simd import (
     ROUNDER,
@@ -31,30 +31,38 @@ def largest_magnitude(values: Vector) -> Vector:
 
 def quantize_activations(job: Job, out: Rows, x: Rows, zero_point: int, run: int) -> None:
     """Each 32 become int8 codes, their scale, and for each run what the weights' zero point adds to a
-    product. Weights without a zero point need the activations' sum instead."""
+    product. Weights without a zero point need the codes' sum instead."""
     words = _activation_words(run)
     for token in range(job.first, job.last):
         for index in range(x.stride // BLOCK):
             source, block = row(x, token) + index * BLOCK, row(out, token) + index * words
-            values, terms = load(source, BLOCK), as_words(block) + ACTIVATION_TERMS
-            largest = maximum(largest_magnitude(values), 1e-30)
-            rounded, scale = fma(values, 127.0 / largest, ROUNDER), largest * (1 / 127)
-            store(as_bytes(block), float_bits(rounded))
-            store(block + ACTIVATION_SCALE, scale)
-            total = sum_lanes(rounded - ROUNDER)
+            total, inverse = quantize_block(block, load(source, BLOCK), zero_point)
             if run < BLOCK:
-                second_half = sum_lanes(fma(load(source + 16, 16), 127.0 / largest, ROUNDER) - ROUNDER)
-                _store_term(terms + 1, second_half, scale, zero_point)
-                total = total - second_half
-            _store_term(terms, total, scale, zero_point)
+                terms = as_words(block) + ACTIVATION_TERMS
+                second_half = sum_lanes(fma(load(source + 16, 16), inverse, ROUNDER) - ROUNDER)
+                _store_term(terms, total - second_half, zero_point)
+                _store_term(terms + 1, second_half, zero_point)
 
 
 @inline
-def _store_term(term: Words, total: Vector, scale: Vector, zero_point: int) -> None:
+def quantize_block(block: Floats, values: Vector, zero_point: int) -> tuple[Vector, Vector]:
+    """As one run. Returns the codes' sum, and the scale's inverse."""
+    largest = maximum(largest_magnitude(values), 1e-30)
+    scale, inverse = largest * (1 / 127), 127.0 / largest
+    rounded = fma(values, inverse, ROUNDER)
+    total = sum_lanes(rounded - ROUNDER)
+    store(as_bytes(block), float_bits(rounded))
+    store(block + ACTIVATION_SCALE, scale)
+    _store_term(as_words(block) + ACTIVATION_TERMS, total, zero_point)
+    return total, inverse
+
+
+@inline
+def _store_term(term: Words, total: Vector, zero_point: int) -> None:
     if zero_point:
         term[0] = int32(scalar(total)) * -zero_point
     else:
-        store(as_floats(term), total * scale)
+        store(as_floats(term), total)
 
 
 def narrow_activations(job: Job, out: Rows, x: Rows) -> None:

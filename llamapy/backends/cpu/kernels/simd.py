@@ -31,9 +31,9 @@ _HAS_FMA = _ARM or _TARGET.has("fma")
 _HAS_HALVES = _ARM or _TARGET.has("f16c")
 
 # Lanes in a register, and the shapes of the running sums that fill the registers without spilling.
-# The tall one is for integers too, where a long prompt makes up for its coarser steps.
+# The tall one is for integers that need no unpacking.
 _WIDTH, TILE_LANES, FLOAT_TILE_ROWS, INTEGER_TILE_ROWS, TALL_TILE_ROWS = {
-    "avx512-vnni": (16, 32, 8, 4, 6),
+    "avx512-vnni": (16, 32, 8, 6, 6),
     "avx-vnni": (8, 16, 6, 4, 6),
     "avx2": (8, 16, 6, 4, 4),
     "neon": (4, 16, 4, 3, 3),
@@ -248,6 +248,24 @@ def _maximum(b: ir.IRBuilder, x: ir.Value, y: ir.Value) -> ir.Value:
     return b.select(_less(b, x, y), y, x)
 
 
+def _shifting(shift: Callable[..., ir.Value]) -> Callable[..., Definition | None]:
+    """x86 has a shift by one number for all lanes, which holds up the multipliers, and a cheaper one by a
+    number for each. Loading the number's copies from a table makes the compiler take the second."""
+    kind = ir.ArrayType(_INTS, 32)
+
+    def by_table(b: ir.IRBuilder, x: ir.Value, count: ir.Value) -> ir.Value:
+        copies = kind([_all(_INTS, number) for number in range(32)])
+        table = b.module.globals.get("shifts") or cgutils.global_constant(b.module, "shifts", copies)
+        number = b.and_(b.extract_element(count, I32(0)), I32(31))
+        return shift(b, x, b.load(b.gep(table, [I32(0), number])))
+
+    def definition(x: Any, count: Any) -> Definition | None:
+        varies = _WIDTH == 16 and not isinstance(count, VectorType | types.Literal)
+        return _broadcasting(by_table if varies else shift)(x, count)
+
+    return definition
+
+
 for _operator, _instruction in {
     operator.add: _add,
     operator.sub: ir.IRBuilder.fsub,
@@ -256,10 +274,10 @@ for _operator, _instruction in {
     operator.and_: ir.IRBuilder.and_,
     operator.or_: ir.IRBuilder.or_,
     operator.xor: ir.IRBuilder.xor,
-    operator.lshift: ir.IRBuilder.shl,
-    operator.rshift: ir.IRBuilder.lshr,
 }.items():
     define(_operator, _broadcasting(_instruction), [VectorType, types.Any], [types.Number, VectorType])
+define(operator.lshift, _shifting(ir.IRBuilder.shl), [VectorType, types.Any], [types.Number, VectorType])
+define(operator.rshift, _shifting(ir.IRBuilder.lshr), [VectorType, types.Any], [types.Number, VectorType])
 define(operator.neg, _broadcasting(_negative), [VectorType])
 
 # Both keep a NaN in their first operand, so that a damaged weight shows in the logits.
