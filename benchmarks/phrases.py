@@ -93,9 +93,9 @@ def write(table: dict[str, tuple[str, int]]) -> None:
 
 def main() -> None:
     parser = ArgumentParser(prog="python -m benchmarks.phrases", description=__doc__)
-    parser.add_argument("--rounds", type=int, default=40, metavar="N", help="of about 50 replies each")
+    parser.add_argument("--rounds", type=int, default=60, metavar="N", help="of about 50 replies each")
     rounds = parser.parse_args().rounds
-    with llamapy.load(hub_id("360M"), quantize="q8_0", speculate=False) as model:
+    with llamapy.load(hub_id("135M"), quantize="q8_0", speculate=False) as model:
         write(table_of(replies(model, rounds)))
 
 

@@ -49,10 +49,6 @@ class Request(ABC):
         """The next tokens, as far as a grammar has decided them."""
         return []
 
-    def draw_ahead(self, row: int, count: int) -> Draw:
-        """How it will draw its token after the next `count`. Only asked if it takes drafts."""
-        raise NotImplementedError
-
     def __enter__(self) -> Request:
         return self
 
@@ -132,9 +128,6 @@ class Generation(Request):
 
     def forced_tokens(self) -> list[int]:
         return self.sampler.constraint.forced_tokens() if self.sampler.constraint else []
-
-    def draw_ahead(self, row: int, count: int) -> Draw:
-        return self.sampler.draw_ahead(row, count)
 
     def _finish(self, reason: str) -> None:
         self.events += self._scanner.add(self._text.flush(), last=True)

@@ -14,7 +14,7 @@ from .drafting.drafter import Drafter
 from .request import Request
 
 MAX_DRAFT_TOKENS = 15  # for a sequence, in one step
-EXTRA_TOKEN = 0.12  # what one more token typically adds to the time of a one-token step
+EXTRA_TOKEN = 0.06  # what one more token typically adds to the time of a one-token step
 
 
 class Speculator:
@@ -82,4 +82,4 @@ class DraftCost:
     def _update(self) -> None:
         cost = max(sorted(self._recent)[len(self._recent) // 2], EXTRA_TOKEN * 2 / 3)  # the median
         # A token's chance must beat its cost by a margin. Near-certain ones always run, so measuring goes on.
-        self.min_chance = min(2 * cost / (1 + cost), 0.9)
+        self.min_chance = min(3 * cost / (2 + cost), 0.9)

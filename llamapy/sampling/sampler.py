@@ -1,7 +1,6 @@
 """Choosing the next token from logits. With llama2.c's options, a seed gives llama2.c's text."""
 
 import os
-from copy import copy
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -70,13 +69,6 @@ class Sampler:
             self._own_logprobs = log_softmax(scores)
         self._adjust(scores)
         return Draw(row, *self._settings, self._coin)
-
-    def draw_ahead(self, row: int, count: int) -> Draw:
-        """With the coin that comes after the next `count`, which are not used up."""
-        coin, random = self._coin, copy(self._random)
-        for _ in range(count):
-            coin = random.coin()
-        return Draw(row, *self._settings, coin)
 
     def accept(self, token: int) -> None:
         """Note the token that was drawn, and toss the coin for the next one."""

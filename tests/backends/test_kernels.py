@@ -295,11 +295,7 @@ def test_sinks_take_their_share():
 
 @pytest.mark.parametrize("threads", [1, 2, 7])
 @pytest.mark.parametrize("skew", [0, 100])
-def test_experts_however_the_tokens_choose(threads, skew, monkeypatch):
-    monkeypatch.setattr(
-        "llamapy.backends.cpu.lowering.ACTIVATION_BYTES_PER_JOB", 1
-    )  # so an expert has several passes
-
+def test_experts_however_the_tokens_choose(threads, skew):
     def stack(rows, columns, seed):
         tiles = [matrix_of(normal(rows, columns, seed=seed + i) / 8).data for i in range(9)]
         return Matrix(FORMATS["f32"], (9, rows, columns), np.concatenate(tiles))

@@ -58,7 +58,6 @@ class ExpertProducts(NamedTuple):
     argument_words: int
     experts: int
     tiles: int  # of each
-    tokens_at_once: int
     jobs: int
 
 

@@ -34,10 +34,11 @@ from .abi import ExpertProducts, Rows, Tiles, attention_scratch, matmul_scratch,
 from .adapting import Attend, Combine, ExpertMatmul, NarrowActivations, SortChoices, Spread, WeightedSum
 from .step import PIECES, SPANS, StepMemory
 
-ROWS_PER_JOB = 8  # for the operations that treat each token on its own
-ACTIVATION_BYTES_PER_JOB = 256 << 10  # a matmul job's tokens should stay in the L2 cache
+# Where each token is treated on its own, a job has about so many numbers. Less is not worth handing over.
+FLOATS_PER_JOB = 4096
 WHOLE_TILES = 24  # tokens: a multiple of every register tile
-EXPERT_JOBS_PER_THREAD = 16  # so that one that falls behind can be helped
+# So that a thread that falls behind can be helped.
+MATMUL_JOBS_PER_THREAD, EXPERT_JOBS_PER_THREAD = 4, 16
 
 # The kernels that LLaMA does not need are compiled apart from the `common` ones.
 _LIBRARIES: dict[type[Node], str] = {NarrowActivations: "bf16", Spread: "experts", WeightedSum: "experts"}
@@ -110,7 +111,8 @@ class Program:
         out, operands = self._argument(node.output), {n: self._argument(x) for n, x in node.operands.items()}
 
         def by_rows(library: str, kernel: str, *arguments: Any) -> Call:
-            return Call(library, kernel, arguments, rows, ROWS_PER_JOB, constant(1))
+            widest = max(x.width for x in (node.output, *node.tensors))
+            return Call(library, kernel, arguments, rows, -(-FLOATS_PER_JOB // widest), constant(1))
 
         match node:
             case Input(values=values):
@@ -153,10 +155,14 @@ class Program:
         x, weight, (*_, outputs, inputs) = node.x, node.weight, node.weight.shape
         addend = self._argument(node.bias) if isinstance(node.bias, Tensor) else _one_row(node.bias, outputs)
         arguments = *map(self._argument, (node.output, x, weight)), addend
-        tokens_per_job = padded(max(1, ACTIVATION_BYTES_PER_JOB // (4 * x.width)), WHOLE_TILES)
         self._needs_scratch(matmul_scratch(inputs))
-        rows, tiles = self._step.rows(node.output), constant(padded(outputs) // BLOCK)
-        return Call(f"matmul-{weight.format.name}", "matmul", arguments, rows, tokens_per_job, tiles)
+        rows, tiles = self._step.rows(node.output), padded(outputs) // BLOCK
+        # A job unpacks its tile once, so it takes all tokens, unless that leaves threads short of jobs.
+        shares = -(-MATMUL_JOBS_PER_THREAD * self._threads // tiles)
+        tokens_per_job = padded(-(-self._step.capacity // shares), WHOLE_TILES)
+        return Call(
+            f"matmul-{weight.format.name}", "matmul", arguments, rows, tokens_per_job, constant(tiles)
+        )
 
     def _expert_matmul(self, node: ExpertMatmul) -> Call:
         """Each expert gets the arguments of the first, with its own weights and bias."""
@@ -166,7 +172,7 @@ class Program:
         steps = Rows(0, 0, 0), Rows(0, 0, 0), Tiles(own_bytes, 0), Rows(own_bias, 0, 0)
         start, step = (np.frombuffer(words(x), np.int64) for x in (first.arguments, steps))
         table, jobs = start + np.arange(experts)[:, None] * step, EXPERT_JOBS_PER_THREAD * self._threads
-        products = ExpertProducts(table, len(start), experts, int(first.parts[0]), first.rows_per_job, jobs)
+        products = ExpertProducts(table, len(start), experts, int(first.parts[0]), jobs)
         arguments, rows = (self._argument(node.sorting), products), self._step.rows(node.sorting)
         return Call(
             "experts", node.operation, arguments, rows, self._step.capacity, constant(jobs), inner=first

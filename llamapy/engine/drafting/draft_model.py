@@ -6,7 +6,6 @@ import numpy as np
 
 from ...errors import CacheFull
 from ...kv_cache import Chunk, Sequence
-from ...sampling.draw import NO_TOKEN
 from ..runner import ModelRunner
 from .draft import NO_GUESS, Draft, Guess, Record
 
@@ -38,24 +37,19 @@ class DraftModel:
         known += [min(token, self._vocab_size - 1) for token in tokens[len(known) :]]
 
     def guesses(self, drafts: dict[Draft, Shadow]) -> dict[Draft, Guess]:
-        """It draws with the coin that the request will use, so where the models agree, the tokens do."""
+        """Its likeliest tokens, also when sampling: those are accepted more often than drawn ones."""
         chunks, room = {}, self._runner.capacity
         for draft, shadow in drafts.items():
             if (chunk := self._next_chunk(shadow, draft.tokens)) and chunk.stop - chunk.start <= room:
                 chunks[draft], room = chunk, room - (chunk.stop - chunk.start)
         if not chunks:
             return {}
-        logits = self._runner.forward(list(chunks.values()))
-        draws = [
-            draft.request.draw_ahead(row, len(draft.tokens))._replace(vocab_size=self._vocab_size)
-            for row, draft in enumerate(chunks)
-        ]
         guesses = {}
-        for draft, draw, token in zip(chunks, draws, self._runner.executor.sample(draws), strict=True):
+        for draft, logits in zip(chunks, self._runner.forward(list(chunks.values())), strict=True):
             shadow, stop = drafts[draft], chunks[draft].stop
             with self._cache:  # draft tokens never count as computed, so there is nothing to undo
                 self._cache.advance(shadow.sequence, len(shadow.sequence.tokens))
-            guess = _with_probability(token, logits[draw.row, : self._vocab_size])
+            guess = _likeliest(logits[: self._vocab_size])
             shadow.written, shadow.draft = stop, draft.tokens
             shadow.unchecked.append((stop, guess))
             guesses[draft] = shadow.record.corrected(guess)
@@ -84,7 +78,7 @@ class DraftModel:
 
 
 @np.errstate(all="ignore")
-def _with_probability(token: int, logits: np.ndarray) -> Guess:
-    if token == NO_TOKEN:  # a damaged model
-        return NO_GUESS
-    return Guess(float(1 / np.exp(logits - logits[token]).sum()), token)
+def _likeliest(logits: np.ndarray) -> Guess:
+    token = int(logits.argmax())
+    probability = float(1 / np.exp(logits - logits[token]).sum())
+    return Guess(probability, token) if probability > 0 else NO_GUESS  # a damaged model gives NaN

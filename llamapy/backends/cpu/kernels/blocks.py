@@ -80,7 +80,7 @@ def has_packed_scales(format: Format) -> bool:
 
 
 def scale_reader(format: Format) -> Callable[..., None]:
-    """Writes out a wide block's scales and minimums as floats, (runs, 2, 32), before its parts are multiplied.
+    """Writes out a wide block's scales and minimums as (runs, 2, 32) floats, ahead of its products.
     All at once, each one's place among the packed bits is a constant."""
     _, scale, minimum, _ = unpacker(format)
     runs, has_minimum = format.columns // format.run, not format.zero_point

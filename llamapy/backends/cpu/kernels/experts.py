@@ -104,15 +104,10 @@ def expert_matmul(job: Job, matmul: int, sorting: Rows, products: ExpertProducts
         before, cost = order.work[expert] * tiles, order.work[expert + 1] - order.work[expert]
         if cost and before < end and before + cost * tiles > begin:
             first_tile, last_tile = max(-((before - begin) // cost), 0), min(-((before - end) // cost), tiles)
-            arguments, start = (
-                products.arguments + expert * products.argument_words,
-                int64(order.starts[expert]),
-            )
-            while start < order.starts[expert + 1]:
-                stop = min(start + products.tokens_at_once, order.starts[expert + 1])
-                for tile in range(first_tile, last_tile):
-                    call(matmul, arguments, start, stop, tile, job.scratch)
-                start = stop
+            arguments = products.arguments + expert * products.argument_words
+            start, stop = int64(order.starts[expert]), int64(order.starts[expert + 1])
+            for tile in range(first_tile, last_tile):
+                call(matmul, arguments, start, stop, tile, job.scratch)
 
 
 def weighted_sum(job: Job, out: Rows, results: Rows, routes: Rows, sorting: Rows, experts: int) -> None:

@@ -100,9 +100,8 @@ def tallest_fitting(product: Callable[..., int], *heights: int) -> Callable[...,
 
     @inline
     def choose(task: Task, tile: Bytes, token: int, tokens: int, upcoming: Bytes, pace: int) -> int:
-        if not is_last:
-            if tokens < height:
-                return shorter(task, tile, token, tokens, upcoming, pace)
+        if not is_last and tokens < height:
+            return shorter(task, tile, token, tokens, upcoming, pace)
         return product(task, tile, token, height, lanes, upcoming, pace)
 
     return choose
@@ -138,7 +137,8 @@ def matmul_kernels(format: Format) -> list[Callable[..., Any]]:
     several, many = (INTEGER_TILE_ROWS, TALL_TILE_ROWS) if format.quantized else (FLOAT_TILE_ROWS,) * 2
     block_at, block_bytes, parts = block_of(format), format.block.itemsize, format.columns // BLOCK
     unpacks = format.quantized and format not in (Q8_0, Q4_0)
-    long_job = 8 if format in GRID_FORMATS else LONG_JOB  # a grid is too slow to read twice
+    # The harder a format is to read, the fewer tokens it takes for unpacking it once to pay.
+    long_job = min(LONG_JOB, 8 if format in GRID_FORMATS else 12 if format.run < BLOCK else LONG_JOB)
     unpack = tile_unpacker(format if unpacks else Q8_0)  # numba wants a function even where none is called
     heights = several, *range(min(several - 1, 5), 0, -1)
     streaming = tallest_fitting(tile_product(format, streams=True), *heights)
