@@ -41,6 +41,7 @@ def parse() -> Namespace:
     add("--models", type=Path, default=FOLDER, metavar="FOLDER", help="takes 37 GB")
     add("--ik-llama-bench", type=existing, metavar="FILE", help="ik_llama.cpp's llama-bench")
     add("--llama-server", type=existing, metavar="FILE", help="llama.cpp's server, built for this CPU")
+    add("--llama-speculative", type=existing, metavar="FILE", help="llama.cpp's llama-speculative-simple")
     add("--llama2c", type=existing, metavar="FILE", help="llama2.c's run, built with -O3")
     add("--llama2c-fast", type=existing, metavar="FILE", help="the same with -Ofast -march=native -fopenmp")
     add("--stories260k", type=existing, metavar="FILE", help="stories260K.bin, with tok512.bin beside it")

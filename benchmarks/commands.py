@@ -1,11 +1,14 @@
 """Trials that run a program."""
 
+import os
 import re
 import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from pathlib import Path
+from itertools import cycle
+from tempfile import TemporaryDirectory
+from unittest import mock
 
 from .turns import Trial
 
@@ -17,10 +20,14 @@ threads = int(sys.argv[2])
 model = llama_cpp.Llama(sys.argv[1], n_threads=threads, n_threads_batch=threads, verbose=False)
 print(model("Once upon a time", max_tokens=1)["choices"][0]["text"], flush=True)
 """
+SMOLLM2_CHAT = (
+    "<|im_start|>system\nYou are a helpful AI assistant named SmolLM, trained by Hugging Face<|im_end|>\n"
+    "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
+)
 
 
 def _run(command: list[object]) -> subprocess.CompletedProcess[bytes]:
-    return subprocess.run(list(map(str, command)), capture_output=True, check=True)
+    return subprocess.run(list(map(str, command)), stdin=subprocess.DEVNULL, capture_output=True, check=True)
 
 
 def reported_rate(command: list[object]) -> Iterator[float]:
@@ -32,39 +39,51 @@ def reported_rate(command: list[object]) -> Iterator[float]:
 def milliseconds_to_output(command: list[object]) -> Iterator[float]:
     _run(command)  # warms the caches
     while True:
-        start = time.perf_counter()
-        with subprocess.Popen(
-            list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
-        ) as child:
-            if not (child.stdout and child.stdout.read(1)):
-                raise RuntimeError(f"{command} printed nothing")
-            seconds = time.perf_counter() - start
-            child.communicate()
-        yield 1000 * seconds
+        yield _milliseconds(command)
 
 
-def llama_bench(
-    program: Path, path: Path, threads: int, repack: int, prompt: int, new: int
-) -> Iterator[float]:
-    command = [
-        program,
-        "-m",
-        path,
-        "-t",
-        threads,
-        "-rtr",
-        repack,
-        "-p",
-        prompt,
-        "-n",
-        new,
-        "-r",
-        1,
-        "-o",
-        "json",
-    ]
+def _milliseconds(command: list[object]) -> float:
+    start = time.perf_counter()
+    with subprocess.Popen(
+        list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+    ) as child:
+        if not (child.stdout and child.stdout.read(1)):
+            raise RuntimeError(f"{command} printed nothing")
+        seconds = time.perf_counter() - start
+        child.communicate()
+    return 1000 * seconds
+
+
+def milliseconds_to_first_output(command: list[object]) -> Iterator[float]:
+    """With no kernels in the cache."""
     while True:
-        yield float(re.findall(rb'"avg_ts": ([0-9.]+)', _run(command).stdout)[0])
+        with TemporaryDirectory() as empty, mock.patch.dict(os.environ, LLAMAPY_CACHE=empty):
+            figure = _milliseconds(command)
+        yield figure
+
+
+def llama_bench(command: list[object], prompt: int, new: int) -> Iterator[float]:
+    """ik_llama.cpp's. Given both counts, it times the new tokens after the prompt."""
+    work = ["-p", 0, "-n", 0, "-gp", f"{prompt},{new}"] if prompt and new else ["-p", prompt, "-n", new]
+    while True:
+        yield float(
+            re.findall(rb'"avg_ts": ([0-9.]+)', _run([*command, *work, "-r", 1, "-o", "json"]).stdout)[0]
+        )
+
+
+def llama_batched_bench(command: list[object], sequences: int, prompt: int, new: int) -> Iterator[float]:
+    work = ["-c", 2 * sequences * (prompt + new), "-npl", sequences, "-npp", prompt, "-ntg", new]
+    while True:
+        done = _run([*command, *work])
+        yield float(re.findall(rb"(?m)^\| +\d.*", done.stdout + done.stderr)[-1].split(b"|")[8])
+
+
+def drafted_rate(command: list[object], questions: list[str]) -> Iterator[float]:
+    """From the report of llama.cpp's `llama-speculative-simple`, or of ik_llama.cpp's `llama-cli`."""
+    for seed, question in enumerate(cycle(questions)):
+        done = _run([*command, "-s", seed, "-p", SMOLLM2_CHAT.format(question)])
+        reported = rb"decoded .* speed: +([0-9.]+)|main: +eval time .* ([0-9.]+) tokens per second"
+        yield float(b"".join(re.findall(reported, done.stdout + done.stderr)[-1]))
 
 
 def beside_a_busy_process(trial: Trial) -> Iterator[float]:

@@ -56,17 +56,17 @@ def peak_megabytes(open_engine: Open) -> Iterator[float]:
 
 
 @cache
-def llamapy_model(path: Path, threads: int, draft: Path | None = None) -> Any:
+def llamapy_model(path: Path, threads: int, draft: Path | None = None, cache_type: str = "auto") -> Any:
     import llamapy
 
-    return llamapy.load(path, threads=threads, draft=draft)
+    return llamapy.load(path, threads=threads, draft=draft, cache_type=cache_type)
 
 
 class Llamapy:
     """Through the calls that programs use, text and sampling included, with speculation off."""
 
-    def __init__(self, path: Path, threads: int) -> None:
-        self._model = llamapy_model(path, threads)
+    def __init__(self, path: Path, threads: int, cache_type: str = "auto") -> None:
+        self._model = llamapy_model(path, threads, None, cache_type)
         self._model.speculate = False
 
     def read(self, prompt: list[int]) -> None:
@@ -86,11 +86,25 @@ class Llamapy:
             goal, counted = len(streams[-1].tokens) + steps, total
 
 
+def step_milliseconds(path: Path, threads: int, tokens: int) -> Iterator[float]:
+    """A step as speculation takes it: after 200 tokens, and with logits for each new one."""
+    from llamapy.kv_cache import Chunk, Sequence
+
+    runner, sequence = llamapy_model(path, threads).engine.runner, Sequence(random_prompt(200, 0))
+    runner.prefill(sequence)
+    stop = runner.cache.reserve(sequence, 200 + tokens)
+    while True:
+        start = time.perf_counter()
+        for seed in range(4):
+            runner.forward([Chunk(sequence, 200, stop, range(200, stop), tuple(random_prompt(tokens, seed)))])
+        yield (time.perf_counter() - start) * 1000 / 4
+
+
 def memory_limit(path: Path, threads: int) -> Iterator[float]:
     """The tokens a second that reading each matrix once for each would allow."""
     from llamapy.backends.cpu.bandwidth import BandwidthMeter
 
-    meter, size = BandwidthMeter(threads), llamapy_model(path, threads).bytes_per_token
+    meter, size = BandwidthMeter(threads), llamapy_model(path, threads, None, "auto").bytes_per_token
     while True:
         yield meter.bytes_per_second() / size
 

@@ -11,12 +11,23 @@ from typing import Any
 from . import commands, engines, serving
 from .engines import LlamaCpp, Llamapy, Open, OpenVino
 from .files import LLAMA2C_SHAPES, RANDOM, TRAINED, Files
-from .texts import TASKS, chat_rate
+from .texts import NEW_TOKENS, TASKS, chat_rate
 from .turns import Entrant, Row
 
-PARTS = "peers", "families", "types", "avx2", "speculation", "serving", "llama2c", "costs", "contention"
+PARTS = (
+    "peers",
+    "families",
+    "types",
+    "avx2",
+    "steps",
+    "speculation",
+    "serving",
+    "llama2c",
+    "costs",
+    "contention",
+)
 QUANTIZED = "Q8_0", "Q4_0", "Q4_K_M"
-LIMIT = "memory limit"
+LIMIT, QUANTIZED_CACHE = "memory limit", "q8_0 cache"
 AVX2 = ("NUMBA_CPU_NAME", "haswell"), ("NUMBA_CPU_FEATURES", "+avx2,+fma,+f16c")
 SHORT_WORKS: dict[str, tuple[Any, ...]] = {
     "Prefill": (engines.prefill, 256),
@@ -72,9 +83,18 @@ class Rows:
         return Entrant(LIMIT, partial(engines.memory_limit, path, self._threads))
 
     def _ik(self, path: Path, prompt: int, new: int) -> list[Entrant]:
-        bench = partial(commands.llama_bench, self._options.ik_llama_bench, path, self._threads)
-        repacking = (0, 1) if self._options.ik_llama_bench else ()
-        return [Entrant("ik_llama.cpp", partial(bench, repack, prompt, new)) for repack in repacking]
+        program = self._options.ik_llama_bench
+        command = [program, "-m", path, "-t", self._threads, "-rtr"]
+        return [
+            Entrant("ik_llama.cpp", partial(commands.llama_bench, [*command, repack], prompt, new))
+            for repack in ((0, 1) if program else ())
+        ]
+
+    def _beside_ik(self, name: str, path: Path) -> list[list[object]]:
+        """Another of its programs, if it has been built, without and with repacking."""
+        program = self._options.ik_llama_bench and self._options.ik_llama_bench.with_name(name)
+        command = [program, "-m", path, "-t", self._threads]
+        return [command, [*command, "-rtr"]] if program and program.exists() else []
 
     def _gguf(self, size: str, kind: str, table: str = "peers") -> Iterator[Row]:
         path, model = self._files.gguf(size, kind), f"{size} {kind}"
@@ -87,13 +107,25 @@ class Rows:
         )
         ours, *others = entrants(engines.decode, 1, 8, steps)
         yield Row(table, "Decode", model, [ours, self._limit(path), *others, *self._ik(path, 0, steps)])
-        small = size == "135M" and kind in QUANTIZED
+        small = size == "135M" and kind == "Q8_0"
         if small:
-            yield Row(table, "Prefill, 4,096 tokens", model, entrants(engines.prefill, 4096))
-            yield Row(table, "Decode after 4,096", model, entrants(engines.decode, 1, 4096, 32))
+            quantized: list[tuple[str, Open]] = [
+                (QUANTIZED_CACHE, partial(Llamapy, path, self._threads, "q8_0"))
+            ]
+            for work, trial, arguments, new in (
+                ("Prefill, 4,096 tokens", engines.prefill, [4096], 0),
+                ("Decode after 4,096", engines.decode, [1, 4096, 32], 32),
+            ):
+                all_of_them = entrants(trial, *arguments) + entering(quantized, trial, *arguments)
+                yield Row("long", work, model, all_of_them + self._ik(path, 4096, new), 3)
         if small or size in ("Granite MoE", *RANDOM):
             load = 16, 64 if small else 16, 24 if small else 8
-            yield Row(table, "Decode, 16 sequences", model, entrants(engines.decode, *load))
+            # ik's program gives every sequence the same token, which would flatter it on experts.
+            theirs = [
+                Entrant("ik_llama.cpp", partial(commands.llama_batched_bench, command, *load))
+                for command in (self._beside_ik("llama-batched-bench", path) if small else [])
+            ]
+            yield Row(table, "Decode, 16 sequences", model, entrants(engines.decode, *load) + theirs)
 
     def _avx2(self) -> Iterator[Row]:
         if not self._options.llama_cpp_avx2:
@@ -107,28 +139,58 @@ class Rows:
                 ]
                 yield Row("avx2", work, f"{size} {kind}", entrants)
 
+    def _steps(self) -> Iterator[Row]:
+        for kind in "Q8_0", "Q4_K_M":
+            step = partial(partial, engines.step_milliseconds, self._files.gguf("1.7B", kind), self._threads)
+            entrants = [Entrant(str(n), step(n), process="llamapy") for n in (1, 2, 3, 4, 6, 8, 16)]
+            yield Row("steps", "Milliseconds", f"1.7B {kind}", entrants, 15)
+
     def _speculation(self) -> Iterator[Row]:
         small = self._files.gguf("135M", "Q8_0")
-        for work, size, draft, tasks, temperature in [
-            ("Editing and extraction, greedy", "1.7B", None, "editing", 0),
-            ("Open chat, greedy, 135M drafting", "1.7B", small, "chat", 0),
-            ("Open chat at temperature 0.7, 135M drafting", "1.7B", small, "chat", 0.7),
-            ("Open chat at temperature 1", "135M", None, "chat", 1),
+        for work, size, kind, draft, tasks, temperature in [
+            ("Open chat at 0.7", "1.7B", "Q8_0", None, "chat", 0.7),
+            ("Open chat at 0.7", "1.7B", "Q4_K_M", None, "chat", 0.7),
+            ("Open chat at 0.7", "SmolLM3", "Q4_K_M", None, "chat", 0.7),
+            ("Open chat at 0.7", "360M", "Q8_0", None, "chat", 0.7),
+            ("Open chat at 0.7, 135M drafting", "1.7B", "Q8_0", small, "chat", 0.7),
+            ("Open chat at 0.7, 135M drafting", "1.7B", "Q4_K_M", small, "chat", 0.7),
+            ("Editing and extraction, greedy", "1.7B", "Q8_0", None, "editing", 0),
         ]:
-            path = self._files.gguf(size, "Q8_0")
+            path = self._files.gguf(size, kind)
             rate = partial(chat_rate, path, self._threads, draft, tasks)
             entrants = [
                 Entrant("llamapy", partial(rate, True, temperature)),
                 Entrant("speculation off", partial(rate, False, temperature)),
-                *entering(self._engines(path)[1:], engines.decode, 1, 8, 32),
             ]
-            yield Row(
-                "speculation",
-                work,
-                f"{size} Q8_0",
-                entrants,
-                len(TASKS[tasks]) * (1 if size == "1.7B" else 6),
-            )
+            if draft:
+                entrants += self._drafting(path, draft, TASKS[tasks], temperature)
+            else:
+                entrants += entering(self._engines(path)[1:], engines.decode, 1, 8, 24) + self._ik(
+                    path, 0, 24
+                )
+            yield Row("speculation", work, f"{size} {kind}", entrants, len(TASKS[tasks]))
+
+    def _drafting(self, path: Path, draft: Path, questions: list[str], temperature: float) -> list[Entrant]:
+        """Drafts of up to three and seven tokens, which end where the draft model is less sure than 0.4."""
+        shared = ["-md", draft, "-td", self._threads, "-n", NEW_TOKENS, "-c", 1024, "--temp", temperature]
+        shared += ["--top-p", 0.9, "--top-k", 0, "--min-p", 0]
+        entered: list[tuple[str, list[object]]] = []
+        for most in 3, 7:
+            if program := self._options.llama_speculative:
+                drafting = (
+                    "--spec-type",
+                    "draft-simple",
+                    "--spec-draft-n-max",
+                    most,
+                    "--spec-draft-p-min",
+                    0.4,
+                )
+                entered.append(("llama.cpp", [program, "-m", path, "-t", self._threads, *drafting]))
+            for command in self._beside_ik("llama-cli", path):
+                entered.append(("ik_llama.cpp", [*command, "--spec-type", f"draft:n_max={most},p_min=0.4"]))
+        return [
+            Entrant(name, partial(commands.drafted_rate, one + shared, questions)) for name, one in entered
+        ]
 
     def _serving(self) -> Iterator[Row]:
         path, threads = self._files.gguf("135M", "Q8_0"), self._threads
@@ -210,6 +272,10 @@ class Rows:
             Entrant(name, partial(commands.milliseconds_to_output, one)) for name, one in programs.items()
         ]
         yield Row("costs", "Process start to first token, ms", "135M Q8_0", entrants)
+        for size in "135M", "1.7B":
+            command = [*commands.LLAMAPY, self._files.gguf(size, "Q4_K_M"), *flags]
+            first = Entrant("llamapy", partial(commands.milliseconds_to_first_output, command))
+            yield Row("costs", "The same in a first run, ms", f"{size} Q4_K_M", [first], 3)
         for size, kind in product(("135M", "1.7B"), ("Q8_0", "Q4_K_M")):
             ours, _, with_flash_attention = self._engines(self._files.gguf(size, kind))
             entrants = entering([ours, with_flash_attention], engines.peak_megabytes)

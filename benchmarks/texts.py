@@ -79,6 +79,7 @@ TASKS = {
         "Write a short story about a lighthouse keeper.",
         "What is the difference between a virus and a bacterium?",
         "Plan a weekend in Lisbon for me.",
+        "How do I keep my bicycle in good condition?",
     ],
 }
 

@@ -20,6 +20,7 @@ class Entrant(NamedTuple):
     engine: str
     trial: Trial
     environment: tuple[tuple[str, str], ...] = ()
+    process: str = ""  # entrants that name one share it. Otherwise each engine has its own
 
 
 class Row(NamedTuple):
@@ -57,7 +58,7 @@ class Arena:
         return _best_settings(row, figures)
 
     def _process(self, entrant: Entrant) -> ProcessPoolExecutor:
-        key = entrant.engine, entrant.environment
+        key = entrant.process or entrant.engine, entrant.environment
         if key not in self._processes:
             self._processes[key] = new_process(entrant.environment)
         return self._processes[key]

@@ -67,7 +67,7 @@ class DraftCost:
     def __init__(self, sequences: int) -> None:
         self._sequences, self._last = sequences, (0, 0.0)
         expected = EXTRA_TOKEN * sequences / (1 + EXTRA_TOKEN * (sequences - 1))
-        self._recent = deque([expected] * 5, maxlen=21)
+        self._recent = deque([expected] * 5, maxlen=61)
         self._update()
 
     def add(self, drafted: int, seconds: float) -> None:

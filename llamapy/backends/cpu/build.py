@@ -95,7 +95,8 @@ def object_file(name: str) -> bytes:
     from .kernels.libraries import entry_points  # in here, since a kernel may have a syntax error
 
     # Unpacking is cheap only if its shifts and offsets are constants, so a block's loops must unroll.
-    llvm.set_option("", f"-unroll-threshold={1500 if name.startswith('matmul') else 300}")
+    has_blocks = name.startswith(("matmul", "attention-q8_0"))
+    llvm.set_option("", f"-unroll-threshold={1500 if has_blocks else 300}")
     library = compile_module(entry_points(name), scalar=name.endswith("scalar"))
     return current_target().machine().emit_object(library)
 

@@ -165,7 +165,6 @@ def quantized_pages() -> Pages:
         total = zeros(rows, TILE_LANES)
         for i in range(heads.padded_size // BLOCK):
             for line in range(0, block_bytes, 64):
-                prefetch(soon + i * block_bytes + line)
                 prefetch_to_l2(later + i * block_bytes + line)
             block, query = page + i * block_bytes, q + i * query_words
             total = multiply(total, block, q, 0, lane, TILE_LANES, query, rows, heads.padded_size)
@@ -196,7 +195,6 @@ def quantized_pages() -> Pages:
         for i in range(PAGE // 4):
             place = 4 * (i * heads.padded_size + lane)
             for line in range(0, 4 * TILE_LANES, 64):
-                prefetch(soon + place + line)
                 prefetch_to_l2(later + place + line)
             values = load(as_words(page + heads.to_values + place), TILE_LANES)
             sums = dot_unsigned(load(as_words(a) + i, 1, rows, SEGMENT), values, sums)
