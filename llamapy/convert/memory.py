@@ -4,6 +4,8 @@ from collections import deque
 from collections.abc import Generator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
+from itertools import accumulate
 
 import numpy as np
 
@@ -31,15 +33,24 @@ def made_in_order(parts: list[Part]) -> Generator[np.ndarray]:
             yield pending.popleft().result().ravel().view(np.uint8)
 
 
+def _made_in(place: np.ndarray, part: Part) -> np.ndarray:
+    """The thread that makes a part also copies it, since new memory is slow to touch."""
+    place[:] = part.make().ravel().view(np.uint8)
+    return place
+
+
 def load_tensors(tensors: Tensors, progress: Progress) -> dict[str, Weight]:
     """Tiles that a file has stay where they are mapped. The rest go into one allocation."""
     loose = {name: tensor for name, tensor in tensors.items() if len(tensor.shape) > 1 and not tensor.tiled}
     parts = [part for tensor in loose.values() for part in kernel_order(tensor)]
-    memory, done = aligned_zeros(sum(part.size for part in parts)), 0
-    for tiles in made_in_order(parts):
-        memory[done : done + len(tiles)] = tiles
-        done += len(tiles)
-        progress("converting", done, len(memory))
+    ends = list(accumulate(part.size for part in parts))
+    memory = aligned_zeros(sum(ends[-1:]))
+    placed = [
+        Part(x.size, partial(_made_in, memory[end - x.size : end], x))
+        for x, end in zip(parts, ends, strict=True)
+    ]
+    for _, end in zip(made_in_order(placed), ends, strict=True):
+        progress("converting", end, len(memory))
 
     weights: dict[str, Weight] = {}
     for name, tensor in tensors.items():
