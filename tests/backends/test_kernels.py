@@ -62,7 +62,7 @@ def test_matmul_and_embed_at_any_shape(instruction_set, name):
         expected = reference.matmul(rounded, values.astype(np.float64))
         result = compute(lambda g, x, weight=weight: g.matmul(x, weight), x)
         np.testing.assert_allclose(result, expected, atol=1e-5 * columns**0.5)
-        for few in 1, 7:  # these take other paths through the kernel, which must give the same bits
+        for few in *range(1, 8), 13:  # each takes another path, which must give the same bits
             part = compute(lambda g, x, w=weight: g.matmul(x, w), x[:few])
             np.testing.assert_array_equal(part, result[:few])
         embedded = compute(lambda g, _, weight=weight: g.embed(weight, PerStep.tokens), normal(rows, 1))

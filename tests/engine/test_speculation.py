@@ -11,6 +11,9 @@ from support import build_hf_model, check_pages, llamapy_command, load_with_page
 import llamapy
 from llamapy.engine import speculation
 from llamapy.engine.drafting.lookup import PromptLookup
+from llamapy.engine.drafting.phrases import PhraseBook, PhraseLookup
+from llamapy.formats.locate import open_checkpoint
+from llamapy.tokenizer.wrappers import SentencePieceTokenizer
 
 # The log-probabilities make equal results mean equal bits.
 EXACT = {"max_tokens": 60, "seed": 3, "ignore_eos": True, "logprobs": 0}
@@ -162,6 +165,48 @@ def test_lookup_copies_and_goes_on_after_an_edit():
     assert looked_up(lookup, tokens, 2) == source[62:64]
     assert looked_up(PromptLookup(), [1, 2] * 20, 5) == [1, 2, 1, 2, 1]
     assert looked_up(PromptLookup(), [1], 5) == []
+
+
+def test_phrases_serve_any_tokenizer(smollm, data):
+    llama_2 = SentencePieceTokenizer((data / "llama2-tokenizer.model").read_bytes())
+    for tokenizer in open_checkpoint(smollm).tokenizer, llama_2:
+        book = PhraseBook(tokenizer)
+        chance, token = book.guess(tokenizer.encode("It is one of the"))
+        assert (tokenizer.piece(token), chance > 0.2) == (b" most", True)
+        assert book.guess([tokenizer.vocab_size]).token < tokenizer.vocab_size  # a spare row of the model
+
+
+def test_phrases_that_keep_missing_are_believed_less(tiny):
+    tokenizer = open_checkpoint(tiny).tokenizer
+    book = PhraseBook(tokenizer)
+    known = next(token for token in range(tokenizer.vocab_size) if book.guess([token]).chance > 0.1)
+    phrases, tokens = PhraseLookup(book), [known]
+    for _ in range(50):
+        tokens += [0, 0, known]
+        phrases.follow(tokens)
+    assert phrases.guess(tokens, []).chance < book.guess(tokens).chance / 10
+
+
+def test_open_chat_takes_fewer_steps_whatever_others_have_asked(smollm):
+    model = llamapy.load(smollm, quantize="q8_0")
+    question = [{"role": "user", "content": "What is a glacier?"}]
+    steps, runs = record_steps(model), []
+    for client in "ab":
+        steps.clear()
+        runs.append((model.chat(question, cache_salt=client, **EXACT), steps[1:]))
+    assert runs[0] == runs[1]
+    assert len(steps) < 0.87 * len(runs[0][0].tokens)
+    model.speculate = False
+    assert model.chat(question, **EXACT) == runs[0][0]
+
+
+def test_a_draft_model_serves_all_sequences_in_one_batch(tiny, monkeypatch):
+    monkeypatch.setattr(speculation, "EXTRA_TOKEN", 0.001)
+    model, sizes = llamapy.load(tiny, draft=tiny), []
+    forward = model._drafts[0].forward
+    model._drafts[0].forward = lambda chunks: sizes.append(len(chunks)) or forward(chunks)
+    model.generate([random_tokens(9, seed=seed) for seed in range(5)], 20, 0, ignore_eos=True)
+    assert sizes[0] == 5
 
 
 def test_the_cost_of_a_draft_token_is_measured(monkeypatch):

@@ -9,6 +9,7 @@ from functools import cache
 from pathlib import Path
 
 from ...tokenizer import Tokenizer
+from ...tokenizer.wrappers import byte_level_spelling
 from .draft import NO_GUESS, Guess, Record
 
 TABLE = Path(__file__).with_suffix(".json")
@@ -24,7 +25,7 @@ class PhraseBook:
     """The table in one tokenizer's ids. Nothing that a request says changes what it guesses."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer, self._token_of = tokenizer, cache(self._find_token)
+        self._tokenizer = tokenizer
 
     def guess(self, tokens: list[int]) -> Guess:
         """From the longest context that the table knows."""
@@ -36,12 +37,13 @@ class PhraseBook:
             return NO_GUESS
         return Guess(found[1] / 100, token)
 
-    def _find_token(self, text: str) -> int:
-        """Or -1, if that text is not one token."""
-        for before in "", "\n":  # some tokenizers put a space before a text
-            for token in self._tokenizer.encode(before + text)[-1:]:
-                if self._tokenizer.piece(token) == text.encode():
-                    return token
+    def _token_of(self, text: str) -> int:
+        """Or -1, if that text is not one token. Vocabularies have three ways to spell it."""
+        piece = text.encode()
+        for spelling in byte_level_spelling(piece), text.replace(" ", "▁"), f"<0x{piece.hex().upper()}>":
+            token = self._tokenizer.token_id(spelling)
+            if token is not None and self._tokenizer.piece(token) == piece:
+                return token
         return -1
 
 

@@ -31,6 +31,8 @@ from .simd import (
 )
 from .unpack import FLOATS, unpacker
 
+SCALES_AHEAD = 3  # tokens. With fewer, a pause for `scale_reader` would only leave memory idle
+
 
 def takes_narrowed(format: Format) -> bool:
     """Whether the activations come as bf16, like the weights."""
@@ -144,15 +146,13 @@ def quantized_block(format: Format, streams: bool) -> tuple[Callable[..., Vector
                         sums, pairs = add_pairs(pairs, sums), pairs & 0
                 else:
                     sums = dot(four ^ flip, x_four, sums)
-            which = part * runs + run
+            which, is_ready = part * runs + run, wide and tokens >= SCALES_AHEAD
             ready = scales + which * 2 * BLOCK + row
-            factor = load(ready, lanes) if wide and tokens > 2 else scale(block, which, row, lanes)
+            factor = load(ready, lanes) if is_ready else scale(block, which, row, lanes)
             if zero_point:
                 total = fma(to_float(sums), factor * x_scales, total)
             else:
-                least = (
-                    load(ready + BLOCK, lanes) if wide and tokens > 2 else minimum(block, which, row, lanes)
-                )
+                least = load(ready + BLOCK, lanes) if is_ready else minimum(block, which, row, lanes)
                 x_sums = load(x + ACTIVATION_TERMS + run, 1, tokens, stride)
                 total = fma(fma(to_float(sums), factor, least * x_sums), x_scales, total)
         fetch_ahead(fetching + 8 * step_bytes, part_bytes - 8 * step_bytes, tokens == 1)

@@ -10,7 +10,14 @@ from typing import Any, NamedTuple
 
 from ....quant.formats import BLOCK, GRID_FORMATS, Q4_0, Q8_0, Format
 from ..abi import SCALES_SCRATCH, Bytes, Floats, Ints, Job, Rows, Tiles, activation_words
-from .blocks import float_block, has_packed_scales, quantized_block, scale_reader, takes_narrowed
+from .blocks import (
+    SCALES_AHEAD,
+    float_block,
+    has_packed_scales,
+    quantized_block,
+    scale_reader,
+    takes_narrowed,
+)
 from .fields import code_reader
 from .language import as_bytes, as_floats, as_words, inline, prefetch, prefetch_to_l2, prefetch_to_write, row
 from .simd import (
@@ -35,8 +42,8 @@ class Task(NamedTuple):
     x: Rows
     addend: Rows
     column: int  # of `out`, for the tile's first row
-    depth: int  # of the product, in blocks
-    scales: Floats  # room for one block's
+    depth: int  # of the product, in steps of 32 columns
+    scales: Floats  # room for those of one wide block
 
 
 def block_of(format: Format) -> Callable[..., Bytes]:
@@ -72,17 +79,17 @@ def tile_product(format: Format, streams: bool) -> Callable[..., int]:
                 prefetch(row(addend if addend.width else out, token + i) + column)
         for first_row in range(0, BLOCK, lanes):
             total = zeros(tokens, lanes)
-            for index in range(task.depth):
+            for index in range(task.depth // parts):
                 block = tile + index * block_bytes
-                if wide and tokens > 2:
+                if wide and tokens >= SCALES_AHEAD:
                     read_scales(task.scales, block, first_row, lanes)
                 for part in range(parts):
                     for _ in range(pace):
                         prefetch_to_l2(upcoming)
                         upcoming += 64
-                    codes = row(x, token) + (index * parts + part) * x_block
+                    x_part = row(x, token) + (index * parts + part) * x_block
                     total = multiply(
-                        total, block, task.scales, part, first_row, lanes, codes, tokens, x.stride
+                        total, block, task.scales, part, first_row, lanes, x_part, tokens, x.stride
                     )
             column = task.column + first_row
             if addend.width:
@@ -146,24 +153,23 @@ def matmul_kernels(format: Format) -> list[Callable[..., Any]]:
 
     def matmul(job: Job, out: Rows, x: Rows, weight: Tiles, addend: Rows) -> None:
         """out = x @ weight.T + addend, for the tile `job.part`. The addend may be empty, or one row."""
-        task = Task(out, x, addend, job.part * BLOCK, weight.blocks, job.scratch)
+        task = Task(out, x, addend, job.part * BLOCK, weight.blocks * parts, job.scratch)
         tile_bytes, token = weight.blocks * block_bytes, job.first
         tile = ready = weight.data + job.part * tile_bytes
-        long, depth = job.last - job.first >= long_job, weight.blocks * parts
-        whole = Task(out, x, addend, task.column, depth if unpacks else weight.blocks, job.scratch)
+        long = job.last - job.first >= long_job
         if long and unpacks:
             ready = as_bytes(job.scratch + SCALES_SCRATCH)
-            unpack(as_floats(ready), tile, depth)
+            unpack(as_floats(ready), tile, task.depth)
 
         # Only the first pass over a tile would wait for memory. So the passes share out fetching the next.
         passes = -((job.first - job.last) // (many if long else several))
-        upcoming, steps = tile + tile_bytes, depth * (BLOCK // TILE_LANES)
+        upcoming, steps = tile + tile_bytes, task.depth * (BLOCK // TILE_LANES)
         lines = tile_bytes // 64 if passes > 1 else 0
         pace = -(-lines // max(steps * passes, 1))
         while token < job.last:
             now = pace * (lines > 0)
             if long and token + many <= job.last:
-                token += cached(whole, ready, token, many, TILE_LANES, upcoming, now)
+                token += cached(task, ready, token, many, TILE_LANES, upcoming, now)
             else:  # the passes that are left take equal shares, since a short one unpacks as much
                 share = -((token - job.last) // max(passes, 1))
                 token += streaming(task, tile, token, share, upcoming, now)

@@ -4,8 +4,8 @@ Keys are (head_size, PAGE) and values (PAGE, head_size). Both products then have
 queries, as a column, times a row from the page. Where the CPU multiplies pairs of bf16, or fours of bytes,
 so many of those rows are interleaved.
 
-While it multiplies, a product fetches the same part of the page that comes `soon`, and from far enough
-ahead for memory to answer, of one that comes `later`.
+While it multiplies, a product fetches what comes `later`, from far enough ahead for memory to answer.
+Floats are larger, so theirs also brings what comes `soon` into the nearest cache.
 """
 
 from collections.abc import Callable
