@@ -150,7 +150,6 @@ class Rows:
         for work, size, kind, draft, tasks, temperature in [
             ("Open chat at 0.7", "1.7B", "Q8_0", None, "chat", 0.7),
             ("Open chat at 0.7", "1.7B", "Q4_K_M", None, "chat", 0.7),
-            ("Open chat at 0.7", "SmolLM3", "Q4_K_M", None, "chat", 0.7),
             ("Open chat at 0.7", "360M", "Q8_0", None, "chat", 0.7),
             ("Open chat at 0.7, 135M drafting", "1.7B", "Q8_0", small, "chat", 0.7),
             ("Open chat at 0.7, 135M drafting", "1.7B", "Q4_K_M", small, "chat", 0.7),
