@@ -27,7 +27,10 @@ SMOLLM2_CHAT = (
 
 
 def _run(command: list[object]) -> subprocess.CompletedProcess[bytes]:
-    return subprocess.run(list(map(str, command)), stdin=subprocess.DEVNULL, capture_output=True, check=True)
+    with TemporaryDirectory() as folder:  # ik_llama.cpp leaves logs where it runs
+        return subprocess.run(
+            list(map(str, command)), cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, check=True
+        )
 
 
 def reported_rate(command: list[object]) -> Iterator[float]:

@@ -25,7 +25,7 @@ def hub_id(size: str) -> str:
 
 class Files:
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
+        self.folder = folder.resolve()
         folder.mkdir(parents=True, exist_ok=True)
 
     def gguf(self, size: str, kind: str) -> Path:

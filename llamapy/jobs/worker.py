@@ -29,7 +29,9 @@ class Worker:
         """All about the model that a record depends on."""
         model = self._model
         metadata = {key: value for key, value in model.metadata.items() if key != "general"}  # only labels
-        facts = model.fingerprint, xxh3_128_hexdigest(model.tokenizer.data), model.context, metadata
+        facts = [model.fingerprint, xxh3_128_hexdigest(model.tokenizer.data), model.context, metadata]
+        if model.engine.cache.layers[0].quantized:
+            facts.append("q8_0 cache")
         return xxh3_128_hexdigest(json.dumps(facts, sort_keys=True).encode())
 
     def records(self, rows: Iterable[Row]) -> Iterator[Record]:

@@ -135,6 +135,7 @@ def test_another_job_s_output_needs_force(tmp_path, tiny, llama_2, capsys):
         ((tiny, write_rows(tmp_path / "longer", 4), output), "different input"),
         ((llama_2, source, output), "different model"),
         ((tiny, source, output, "--quantize", "q8_0"), "different model"),
+        ((tiny, source, output, "--cache-type", "q8_0"), "different model"),
         ((tiny, source, output, "-t", 0.5), "different setting"),
         ((tiny, source, tmp_path / "notes"), "--force"),
         ((tiny, source, source, "--force"), "reads this file"),
