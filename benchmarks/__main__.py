@@ -46,6 +46,7 @@ def parse() -> Namespace:
     add("--llama2c-fast", type=existing, metavar="FILE", help="the same with -Ofast -march=native -fopenmp")
     add("--stories260k", type=existing, metavar="FILE", help="stories260K.bin, with tok512.bin beside it")
     add("--llama-cpp-avx2", type=existing, metavar="FOLDER", help="llama_cpp/lib of a build for AVX2 alone")
+    add("--ik-llama-bench-avx2", type=existing, metavar="FILE", help="the same for ik's llama-bench")
     return parser.parse_args()
 
 

@@ -39,7 +39,7 @@ RATIOS: dict[str, dict[str, tuple[str, ...]]] = {
     "families": _PEERS,
     "types": _PEERS,
     "type-costs": {"Ratio": ("llama.cpp",)},
-    "avx2": {"Ratio": ("llama.cpp",)},
+    "avx2": {"To best": BEST},
     "long": {"To best": BEST},
     "steps": {},
     "speculation": {"To off": ("speculation off",), "To best": BEST},

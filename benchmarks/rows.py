@@ -28,7 +28,7 @@ PARTS = (
 )
 QUANTIZED = "Q8_0", "Q4_0", "Q4_K_M"
 LIMIT, QUANTIZED_CACHE = "memory limit", "q8_0 cache"
-AVX2 = ("NUMBA_CPU_NAME", "haswell"), ("NUMBA_CPU_FEATURES", "+avx2,+fma,+f16c")
+AVX2 = ("NUMBA_CPU_NAME", "haswell"), ("NUMBA_CPU_FEATURES", "+avx2,+fma,+f16c"), ("ONEDNN_MAX_CPU_ISA", "AVX2")
 SHORT_WORKS: dict[str, tuple[Any, ...]] = {
     "Prefill": (engines.prefill, 256),
     "Decode": (engines.decode, 1, 8, 32),
@@ -82,8 +82,8 @@ class Rows:
     def _limit(self, path: Path) -> Entrant:
         return Entrant(LIMIT, partial(engines.memory_limit, path, self._threads))
 
-    def _ik(self, path: Path, prompt: int, new: int) -> list[Entrant]:
-        program = self._options.ik_llama_bench
+    def _ik(self, path: Path, prompt: int, new: int, avx2: bool = False) -> list[Entrant]:
+        program = self._options.ik_llama_bench_avx2 if avx2 else self._options.ik_llama_bench
         command = [program, "-m", path, "-t", self._threads, "-rtr"]
         return [
             Entrant("ik_llama.cpp", partial(commands.llama_bench, [*command, repack], prompt, new))
@@ -131,13 +131,12 @@ class Rows:
         if not self._options.llama_cpp_avx2:
             return
         environment = *AVX2, ("LLAMA_CPP_LIB_PATH", str(self._options.llama_cpp_avx2))
-        for size, kind in product(("135M", "1.7B"), QUANTIZED):
-            opens = self._engines(self._files.gguf(size, kind))
-            for work, (trial, *arguments) in SHORT_WORKS.items():
-                entrants = [
-                    one._replace(environment=environment) for one in entering(opens, trial, *arguments)
-                ]
-                yield Row("avx2", work, f"{size} {kind}", entrants)
+        for size, kind in product(("135M", "1.7B"), ("Q8_0", "Q4_K_M")):
+            path = self._files.gguf(size, kind)
+            opens = self._engines(path, openvino=kind == "Q8_0" or size == "1.7B")
+            entrants = [x._replace(environment=environment) for x in entering(opens, engines.prefill, 256)]
+            entrants += self._ik(path, 256, 0, avx2=True)
+            yield Row("avx2", "Prefill, 256 tokens", f"{size} {kind}", entrants)
 
     def _steps(self) -> Iterator[Row]:
         for kind in "Q8_0", "Q4_K_M":
