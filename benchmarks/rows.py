@@ -28,7 +28,11 @@ PARTS = (
 )
 QUANTIZED = "Q8_0", "Q4_0", "Q4_K_M"
 LIMIT, QUANTIZED_CACHE = "memory limit", "q8_0 cache"
-AVX2 = ("NUMBA_CPU_NAME", "haswell"), ("NUMBA_CPU_FEATURES", "+avx2,+fma,+f16c"), ("ONEDNN_MAX_CPU_ISA", "AVX2")
+AVX2 = (
+    ("NUMBA_CPU_NAME", "haswell"),
+    ("NUMBA_CPU_FEATURES", "+avx2,+fma,+f16c"),
+    ("ONEDNN_MAX_CPU_ISA", "AVX2"),
+)
 SHORT_WORKS: dict[str, tuple[Any, ...]] = {
     "Prefill": (engines.prefill, 256),
     "Decode": (engines.decode, 1, 8, 32),

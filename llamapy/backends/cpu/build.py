@@ -96,7 +96,7 @@ def object_file(name: str) -> bytes:
 
     # Unpacking is cheap only if its shifts and offsets are constants, so a block's loops must unroll.
     has_blocks = name.startswith(("matmul", "attention-q8_0"))
-    llvm.set_option("", f"-unroll-threshold={1500 if has_blocks else 300}")
+    llvm.set_option("", f"-unroll-threshold={4000 if has_blocks else 300}")
     library = compile_module(entry_points(name), scalar=name.endswith("scalar"))
     return current_target().machine().emit_object(library)
 

@@ -36,6 +36,7 @@ class Target(NamedTuple):
 
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
+        llvm.initialize_native_asmparser()
         target = llvm.Target.from_triple(llvm.get_process_triple())
         return target.create_target_machine(self.cpu, self.features, opt=3, jit=True)
 

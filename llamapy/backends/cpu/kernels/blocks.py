@@ -23,6 +23,7 @@ from .simd import (
     fetch_ahead,
     float_bits,
     fma,
+    fma_in_place,
     from_bits,
     load,
     store,
@@ -112,6 +113,7 @@ def quantized_block(format: Format, streams: bool) -> tuple[Callable[..., Vector
     # Where the CPU cannot multiply whole unsigned bytes, flipping the top bit takes off the zero point.
     signed = format.bits == 8 and not DOT_TAKES_FULL_BYTES
     dot, flip = (dot_signed, 0x80808080) if signed else (dot_unsigned, 0)
+    add_to = fma if streams else fma_in_place  # each was the faster there
     # How many products' pairs fit 16 bits. Each is two codes times activations of up to 127.
     burst = min(128 >> format.bits, words_per_run) if DOT_ADDS_PAIRS_FIRST else 0
     zero_term_mask = -1 if zero_point and not signed else 0
@@ -150,11 +152,11 @@ def quantized_block(format: Format, streams: bool) -> tuple[Callable[..., Vector
             ready = scales + which * 2 * BLOCK + row
             factor = load(ready, lanes) if is_ready else scale(block, which, row, lanes)
             if zero_point:
-                total = fma(to_float(sums), factor * x_scales, total)
+                total = add_to(to_float(sums), factor * x_scales, total)
             else:
                 least = load(ready + BLOCK, lanes) if is_ready else minimum(block, which, row, lanes)
                 x_sums = load(x + ACTIVATION_TERMS + run, 1, tokens, stride)
-                total = fma(fma(to_float(sums), factor, least * x_sums), x_scales, total)
+                total = add_to(fma(to_float(sums), factor, least * x_sums), x_scales, total)
         fetch_ahead(fetching + 8 * step_bytes, part_bytes - 8 * step_bytes, tokens == 1)
         return total
 

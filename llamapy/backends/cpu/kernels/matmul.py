@@ -61,7 +61,7 @@ def tile_product(format: Format, streams: bool) -> Callable[..., int]:
     """One that `streams` expects its tile in memory, and fetches ahead. The other expects it in a cache."""
     multiply, _ = (quantized_block if format.quantized else float_block)(format, streams)
     x_block = activation_words(format.run) if format.quantized else BLOCK >> takes_narrowed(format)
-    block_bytes, parts, wide = format.block.itemsize, format.columns // BLOCK, has_packed_scales(format)
+    block_at, parts, wide = block_of(format), format.columns // BLOCK, has_packed_scales(format)
     read_scales = scale_reader(format if wide else Q8_0)  # numba wants a function even where none is called
 
     @inline
@@ -79,18 +79,14 @@ def tile_product(format: Format, streams: bool) -> Callable[..., int]:
                 prefetch(row(addend if addend.width else out, token + i) + column)
         for first_row in range(0, BLOCK, lanes):
             total = zeros(tokens, lanes)
-            for index in range(task.depth // parts):
-                block = tile + index * block_bytes
-                if wide and tokens >= SCALES_AHEAD:
+            for index in range(task.depth):
+                for _ in range(pace if tokens > 2 else 0):  # so few are a job's only pass, or its last
+                    prefetch_to_l2(upcoming)
+                    upcoming += 64
+                block, part, x_part = block_at(tile, index), index % parts, row(x, token) + index * x_block
+                if wide and tokens >= SCALES_AHEAD and part == 0:
                     read_scales(task.scales, block, first_row, lanes)
-                for part in range(parts):
-                    for _ in range(pace):
-                        prefetch_to_l2(upcoming)
-                        upcoming += 64
-                    x_part = row(x, token) + (index * parts + part) * x_block
-                    total = multiply(
-                        total, block, task.scales, part, first_row, lanes, x_part, tokens, x.stride
-                    )
+                total = multiply(total, block, task.scales, part, first_row, lanes, x_part, tokens, x.stride)
             column = task.column + first_row
             if addend.width:
                 total = total + load(row(addend, token) + column, lanes, tokens, addend.stride)

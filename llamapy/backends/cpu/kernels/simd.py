@@ -248,24 +248,6 @@ def _maximum(b: ir.IRBuilder, x: ir.Value, y: ir.Value) -> ir.Value:
     return b.select(_less(b, x, y), y, x)
 
 
-def _shifting(shift: Callable[..., ir.Value]) -> Callable[..., Definition | None]:
-    """x86 has a shift by one number for all lanes, which holds up the multipliers, and a cheaper one by a
-    number for each. Loading the number's copies from a table makes the compiler take the second."""
-    kind = ir.ArrayType(_INTS, 32)
-
-    def by_table(b: ir.IRBuilder, x: ir.Value, count: ir.Value) -> ir.Value:
-        copies = kind([_all(_INTS, number) for number in range(32)])
-        table = b.module.globals.get("shifts") or cgutils.global_constant(b.module, "shifts", copies)
-        number = b.and_(b.extract_element(count, I32(0)), I32(31))
-        return shift(b, x, b.load(b.gep(table, [I32(0), number])))
-
-    def definition(x: Any, count: Any) -> Definition | None:
-        varies = _WIDTH == 16 and not isinstance(count, VectorType | types.Literal)
-        return _broadcasting(by_table if varies else shift)(x, count)
-
-    return definition
-
-
 for _operator, _instruction in {
     operator.add: _add,
     operator.sub: ir.IRBuilder.fsub,
@@ -274,10 +256,10 @@ for _operator, _instruction in {
     operator.and_: ir.IRBuilder.and_,
     operator.or_: ir.IRBuilder.or_,
     operator.xor: ir.IRBuilder.xor,
+    operator.lshift: ir.IRBuilder.shl,
+    operator.rshift: ir.IRBuilder.lshr,
 }.items():
     define(_operator, _broadcasting(_instruction), [VectorType, types.Any], [types.Number, VectorType])
-define(operator.lshift, _shifting(ir.IRBuilder.shl), [VectorType, types.Any], [types.Number, VectorType])
-define(operator.rshift, _shifting(ir.IRBuilder.lshr), [VectorType, types.Any], [types.Number, VectorType])
 define(operator.neg, _broadcasting(_negative), [VectorType])
 
 # Both keep a NaN in their first operand, so that a damaged weight shows in the logits.
@@ -294,12 +276,23 @@ from_half_bits = primitive(
 sqrt = _elementwise(lambda b, x: call_llvm(b, f"llvm.sqrt.v{_WIDTH}f32", _FLOATS, x))
 
 
-@_elementwise
-def fma(b: ir.IRBuilder, x: ir.Value, y: ir.Value, total: ir.Value) -> ir.Value:
+def _fma(b: ir.IRBuilder, x: ir.Value, y: ir.Value, total: ir.Value) -> ir.Value:
     """x * y + total"""
     if _HAS_FMA:
         return call_llvm(b, f"llvm.fma.v{_WIDTH}f32", _FLOATS, x, y, total)
     return b.fadd(b.fmul(x, y), total)
+
+
+fma = _elementwise(_fma)
+
+
+@_elementwise
+def fma_in_place(b: ir.IRBuilder, x: ir.Value, y: ir.Value, total: ir.Value) -> ir.Value:
+    """For a running sum. Left to choose, the compiler overwrites x, and must then copy each sum back."""
+    if _WIDTH < 16:
+        return _fma(b, x, y, total)
+    signature = ir.FunctionType(_FLOATS, [_FLOATS] * 3)
+    return b.asm(signature, "vfmadd231ps $1, $2, $0", "=v,v,v,0", [x, y, total], side_effect=False)
 
 
 @_elementwise

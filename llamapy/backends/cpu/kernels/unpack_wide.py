@@ -75,7 +75,7 @@ def wide_unpacker(format: Format) -> Unpacker:
     @inline
     def q6_k(block: Bytes, i: int, row: int, lanes: int) -> Vector:
         """Of every 128 columns, the low nibbles are the first 64, and a byte of high bits serves four."""
-        low = words(block, i // 32 * 16 + i // 8 % 2 * 8 + i % 8, row, lanes) >> (i // 16 % 2 * 4)
+        low = words(block, i // 32 * 16 + i % 16, row, lanes) >> (i // 16 % 2 * 4)
         high = words(block + high_bits_at, i // 32 * 8 + i % 8, row, lanes) >> (i // 8 % 4 * 2)
         return (low & NIBBLES) | ((high << 4) & 0x30303030)
 
