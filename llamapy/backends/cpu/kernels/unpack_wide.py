@@ -4,7 +4,7 @@ from ....quant.formats import BLOCK, Format
 from ..abi import Bytes
 from .fields import FIFTH_BITS, NIBBLES, Unpacker, from_bit, half_reader, level_codes, offsets, words
 from .language import inline
-from .simd import Vector, load, to_float
+from .simd import DOT_TAKES_FULL_BYTES, Vector, load, to_float
 
 EVEN_BYTES = 0x00FF00FF
 POWERS_OF_3 = 0x511B090301  # 1, 3, 9, 27 and 81, a byte each
@@ -73,6 +73,15 @@ def wide_unpacker(format: Format) -> Unpacker:
         return minimum(block, run, row, lanes) * -1.0 * six_bit_factor(block, 1, run, row, lanes)
 
     @inline
+    def q4_k_unshifted(block: Bytes, i: int, row: int, lanes: int) -> Vector:
+        """Where a code may fill its byte, a high nibble can stay where it is. Its scale makes up for that."""
+        return words(block, i // 16 * 8 + i % 8, row, lanes) & (NIBBLES << (i // 8 % 2 * 4))
+
+    @inline
+    def unshifted_scale(block: Bytes, run: int, row: int, lanes: int) -> Vector:
+        return k_scale(block, run, row, lanes) * (1 - run % 2 * 15 / 16)  # without a branch, as above
+
+    @inline
     def q6_k(block: Bytes, i: int, row: int, lanes: int) -> Vector:
         """Of every 128 columns, the low nibbles are the first 64, and a byte of high bits serves four."""
         low = words(block, i // 32 * 16 + i % 16, row, lanes) >> (i // 16 % 2 * 4)
@@ -109,7 +118,9 @@ def wide_unpacker(format: Format) -> Unpacker:
     return {
         "q2_k": Unpacker(q2_k, q2_k_scale, q2_k_minimum),
         "q3_k": Unpacker(q3_k, q3_k_scale, minimum),
-        "q4_k": Unpacker(q4_k, k_scale, k_minimum),
+        "q4_k": Unpacker(q4_k_unshifted, unshifted_scale, k_minimum)
+        if DOT_TAKES_FULL_BYTES
+        else Unpacker(q4_k, k_scale, k_minimum),
         "q5_k": Unpacker(q5_k, k_scale, k_minimum),
         "q6_k": Unpacker(q6_k, q6_k_scale, minimum),
         "iq4_xs": Unpacker(iq4_xs, iq4_xs_scale, minimum),
