@@ -202,10 +202,9 @@ def _pipeline(path: Path, threads: int) -> Any:
 
     scheduler = openvino_genai.SchedulerConfig()
     scheduler.cache_size = 1  # GB, so that it never stops to grow
-    settings: dict[str, object] = {"INFERENCE_NUM_THREADS": threads}
-    if os.environ.get("ONEDNN_MAX_CPU_ISA") == "AVX2":  # or it would still ask for bf16, and fail
-        settings["INFERENCE_PRECISION_HINT"] = "f32"
-    return openvino_genai.ContinuousBatchingPipeline(path, scheduler, "CPU", settings)
+    return openvino_genai.ContinuousBatchingPipeline(
+        path, scheduler, "CPU", {"INFERENCE_NUM_THREADS": threads}
+    )
 
 
 class OpenVino:

@@ -28,11 +28,7 @@ PARTS = (
 )
 QUANTIZED = "Q8_0", "Q4_0", "Q4_K_M"
 LIMIT, QUANTIZED_CACHE = "memory limit", "q8_0 cache"
-AVX2 = (
-    ("NUMBA_CPU_NAME", "haswell"),
-    ("NUMBA_CPU_FEATURES", "+avx2,+fma,+f16c"),
-    ("ONEDNN_MAX_CPU_ISA", "AVX2"),
-)
+AVX2 = ("NUMBA_CPU_NAME", "haswell"), ("NUMBA_CPU_FEATURES", "+avx2,+fma,+f16c")
 SHORT_WORKS: dict[str, tuple[Any, ...]] = {
     "Prefill": (engines.prefill, 256),
     "Decode": (engines.decode, 1, 8, 32),
@@ -137,7 +133,7 @@ class Rows:
         environment = *AVX2, ("LLAMA_CPP_LIB_PATH", str(self._options.llama_cpp_avx2))
         for size, kind in product(("135M", "1.7B"), ("Q8_0", "Q4_K_M")):
             path = self._files.gguf(size, kind)
-            opens = self._engines(path, openvino=kind == "Q8_0" or size == "1.7B")
+            opens = self._engines(path)
             entrants = [x._replace(environment=environment) for x in entering(opens, engines.prefill, 256)]
             entrants += self._ik(path, 256, 0, avx2=True)
             yield Row("avx2", "Prefill, 256 tokens", f"{size} {kind}", entrants)
