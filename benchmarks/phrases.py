@@ -44,7 +44,7 @@ def replies(model: llamapy.Model, rounds: int) -> Iterator[Reply]:
             for step in stream.result().logprobs or ():
                 likeliest = list(step.top.items())
                 weights = {text(other): math.exp(logprob / TEMPERATURE) for other, logprob in likeliest}
-                # The rest of the vocabulary, as if each token of it were as likely as the last of these.
+                # The rest of the vocabulary, roughly, from the least likely of these.
                 rest = 1 - sum(math.exp(logprob) for _, logprob in likeliest)
                 total = sum(weights.values()) + rest * math.exp(likeliest[-1][1] * (1 / TEMPERATURE - 1)) / 2
                 reply.append((text(step.token), {piece: weight / total for piece, weight in weights.items()}))

@@ -14,13 +14,8 @@ from ..quant.formats import Q8_0, padded
 _DTYPES: dict[str, np.dtype] = {"f16": np.dtype("<f2"), "f32": np.dtype("<f4")}
 
 
-def head_elements(layer: CacheLayer) -> int:
-    """In a page, a KV head has keys (size, PAGE), then values (PAGE, padded size)."""
-    return PAGE * (layer.head_size + padded(layer.head_size))
-
-
 def head_bytes(layer: CacheLayer) -> tuple[int, int]:
-    """Of those keys, and of those values."""
+    """In a page, a KV head has keys (size, PAGE), then values (PAGE, padded size). The bytes of each."""
     size, itemsize = padded(layer.head_size), _DTYPES[layer.dtype].itemsize
     if layer.quantized:  # a byte for each number, and scales of two
         return PAGE * Q8_0.row_bytes(size), PAGE * (size + 2)

@@ -36,7 +36,7 @@ from .step import PIECES, SPANS, StepMemory
 
 # Where each token is treated on its own, a job has about so many numbers. Less is not worth handing over.
 FLOATS_PER_JOB = 4096
-WHOLE_TILES = 24  # tokens: a multiple of every register tile
+WHOLE_TILES = 24  # tokens: a multiple of every CPU's tallest register tile
 # So that a thread that falls behind can be helped.
 MATMUL_JOBS_PER_THREAD, EXPERT_JOBS_PER_THREAD = 4, 16
 

@@ -7,13 +7,14 @@ from numba import cuda
 
 from ...graph.nodes import Node
 from ...kv_cache import PageGroup
-from ..kv_memory import KVMemory, head_elements
+from ..kv_memory import KVMemory, head_bytes
 
 
 class CudaKVMemory(KVMemory):
     def __init__(self, group: PageGroup, nodes: list[Node], stream: Any) -> None:
         super().__init__(group, nodes)
-        shape = group.limit, len(self.layers), self._layer.kv_heads, head_elements(self._layer)
+        elements = sum(head_bytes(self._layer)) // self.dtype.itemsize
+        shape = group.limit, len(self.layers), self._layer.kv_heads, elements
         self._stream = stream
         self.pool: Any = cuda.device_array(shape, self.dtype, stream=stream) if self.layers else None
 

@@ -46,7 +46,7 @@ class Drafter:
                 guesses |= self._model.guesses(unsure)
             for draft, (chance, token) in guesses.items():
                 draft.chance *= chance
-                # Once the draft model has run, most of its token's cost is paid.
+                # A draft model's guess is mostly paid for by now, so with one, the bar is lower.
                 if worthwhile := draft.chance > min_chance / (2 if self._model else 1):
                     draft.tokens.append(token)
                 if not worthwhile or len(draft.tokens) == draft.limit:

@@ -79,6 +79,7 @@ def float_block(format: Format, streams: bool) -> tuple[Callable[..., Vector], C
 
 
 def has_packed_scales(format: Format) -> bool:
+    """Whether each run has a scale of a few bits. A ternary block has only one scale in all."""
     return format.columns == 256 and not format.name.startswith("tq")
 
 
@@ -113,7 +114,7 @@ def quantized_block(format: Format, streams: bool) -> tuple[Callable[..., Vector
     # Where the CPU cannot multiply whole unsigned bytes, flipping the top bit takes off the zero point.
     signed = format.bits == 8 and not DOT_TAKES_FULL_BYTES
     dot, flip = (dot_signed, 0x80808080) if signed else (dot_unsigned, 0)
-    add_to = fma if streams else fma_in_place  # each was the faster there
+    add_to = fma if streams else fma_in_place  # which would slow the loops that also unpack weights
     # How many products' pairs fit 16 bits. Each is two codes times activations of up to 127.
     burst = min(128 >> format.bits, words_per_run) if DOT_ADDS_PAIRS_FIRST else 0
     zero_term_mask = -1 if zero_point and not signed else 0

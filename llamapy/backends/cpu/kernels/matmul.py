@@ -80,7 +80,8 @@ def tile_product(format: Format, streams: bool) -> Callable[..., int]:
         for first_row in range(0, BLOCK, lanes):
             total = zeros(tokens, lanes)
             for index in range(task.depth):
-                for _ in range(pace if tokens > 2 else 0):  # so few are a job's only pass, or its last
+                # For one or two tokens, even an empty loop here costs several percent.
+                for _ in range(pace if tokens > 2 else 0):
                     prefetch_to_l2(upcoming)
                     upcoming += 64
                 block, part, x_part = block_at(tile, index), index % parts, row(x, token) + index * x_block

@@ -167,7 +167,8 @@ def quantized_pages() -> Pages:
             for line in range(0, block_bytes, 64):
                 prefetch_to_l2(later + i * block_bytes + line)
             block, query = page + i * block_bytes, q + i * query_words
-            total = multiply(total, block, q, 0, lane, TILE_LANES, query, rows, heads.padded_size)
+            unused = q  # only a wide block has scales to be read ahead
+            total = multiply(total, block, unused, 0, lane, TILE_LANES, query, rows, heads.padded_size)
         return total
 
     @inline
